@@ -13,7 +13,7 @@ use std::{
 
 use crate::{
     faults::Effect,
-    model::{Machine, Mark},
+    model::{Machine, StreamPosition},
     status::*,
 };
 
@@ -57,9 +57,9 @@ impl Call {
         CHANGED.notify_all();
     }
 
-    /// Runs work until all of `marks` are reached.
-    pub fn wait(&mut self, marks: &[Mark]) {
-        while !self.advance_all(marks) {
+    /// Runs work until all of `positions` are reached.
+    pub fn wait(&mut self, positions: &[StreamPosition]) {
+        while !self.advance_all(positions) {
             self.pause();
         }
     }
@@ -103,7 +103,7 @@ pub fn enter(name: &'static str, needs: Needs, body: impl FnOnce(&mut Call) -> S
     match call.faults.on_call(name) {
         None => {}
         Some(Effect::Fail(code)) => {
-            if kills_context(code) {
+            if kills_context(code, call.settings.hardware_kills) {
                 call.kill_current(code);
             }
             status = Err(code);

@@ -12,12 +12,14 @@ mod model;
 mod os;
 mod ptx;
 mod report;
+mod restart;
 mod settings;
 mod simulator;
 mod status;
 
 pub use faults::Fault;
 pub use report::{Leak, LeakKind, Violation, ViolationKind};
+pub use restart::restart_on_simulator;
 pub use simulator::{Hold, Simulator, library_path};
 
 /// Makes a doctest of every Rust snippet in these pages.
@@ -32,7 +34,10 @@ macro_rules! pages {
 pages! {
     readme: "README.md",
     library_readme: "pinmem/README.md",
+    bindings_readme: "cuda-sys/README.md",
+    batches: "docs/batches.md",
     bindings: "docs/cuda-sys.md",
+    checkpoints: "docs/checkpoints.md",
     guide: "docs/guide.md",
     interop: "docs/interop.md",
     testing: "docs/simulator.md",

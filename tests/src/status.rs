@@ -38,9 +38,13 @@ pub fn require(condition: bool, code: u32) -> Status {
     if condition { Ok(()) } else { Err(code) }
 }
 
-/// Whether a context that gave this code has stopped for good.
-pub fn kills_context(code: u32) -> bool {
-    matches!(code, 214 | 700 | 702 | 710 | 714..=719)
+/// Whether a context that gave this code has stopped for good. CUDA leaves that open for ECC,
+/// NVLink and MPS errors, so there `hardware_kills` decides.
+pub fn kills_context(code: u32, hardware_kills: bool) -> bool {
+    match code {
+        214 | 220 | 806 => hardware_kills,
+        _ => matches!(code, 226 | 700 | 702 | 710 | 714..=719 | 721 | 810),
+    }
 }
 
 /// A code's driver name, runtime name and description, each ending in NUL.

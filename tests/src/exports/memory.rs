@@ -80,6 +80,17 @@ exports! {
         require(c.capture_status(stream)? == 0, NOT_SUPPORTED)?;
         out.set_with(|| if len == 0 { Ok(0) } else { c.alloc_device(len) })
     }
+    // Pools of device memory are only names here, and pools of host memory are not supported.
+    Init cuMemPoolCreate(c, out: Ptr<Handle>, properties: Ptr<u32>) {
+        require(properties.at(2).get()? == 1, NOT_SUPPORTED)?;
+        out.set_with(|| Ok(c.new_handle()))
+    }
+    Init cuMemPoolSetAttribute(_, _pool: Handle, _attribute: u32, _value: usize) { Ok(()) }
+    Init cuMemPoolDestroy(_, _pool: Handle) { Ok(()) }
+    Init cuMemAllocFromPoolAsync(c, out: Ptr<usize>, len: usize, _pool: Handle, stream: Handle) {
+        require(c.capture_status(stream)? == 0, NOT_SUPPORTED)?;
+        out.set_with(|| c.alloc_device(len))
+    }
     Init cuMemAllocManaged(c, out: Ptr<usize>, len: usize, flags: u32) {
         out.set_with(|| c.alloc_managed(len, flags))
     }
@@ -126,6 +137,9 @@ exports! {
     }
     Init cuMemsetD8Async(c, to: usize, value: u8, count: usize, stream: Handle) {
         c.fill(to, &[value], count, Async(stream))
+    }
+    Init cuMemsetD16Async(c, to: usize, value: u16, count: usize, stream: Handle) {
+        c.fill(to, &value.to_ne_bytes(), count, Async(stream))
     }
     Init cuMemsetD32_v2(c, to: usize, value: u32, count: usize) {
         c.fill(to, &value.to_ne_bytes(), count, Blocking)

@@ -19,6 +19,7 @@ macro_rules! exports {
 mod device;
 mod memory;
 mod module;
+mod pieces;
 mod runtime;
 mod stream;
 
@@ -29,6 +30,7 @@ pub fn names() -> impl Iterator<Item = &'static str> {
         device::NAMES,
         memory::NAMES,
         module::NAMES,
+        pieces::NAMES,
         runtime::NAMES,
         stream::NAMES,
     ];

@@ -165,16 +165,16 @@ impl Machine {
 impl Call {
     /// Waits for a context's work. Work elsewhere that uses its memory must not outlive it either.
     fn drain(&mut self, handle: Handle) {
-        let mut marks = self.tails(Some(handle));
+        let mut positions = self.tails(Some(handle));
         let owned = self
             .memory
             .regions
             .values()
             .filter(|region| region.context == handle);
         for region in owned {
-            marks.extend(self.users(region).map(|(mark, _)| mark));
+            positions.extend(self.users(region).map(|(position, _)| position));
         }
-        self.wait(&marks);
+        self.wait(&positions);
     }
 
     pub fn release_primary(&mut self, device: i32) -> Status {

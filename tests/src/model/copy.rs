@@ -23,7 +23,12 @@ pub enum Mode {
 
 impl Machine {
     /// The host address of one end, and its kind unless it is pageable.
-    fn locate(&mut self, side: Side, len: usize, written: bool) -> Status<(usize, Option<Kind>)> {
+    pub fn locate(
+        &mut self,
+        side: Side,
+        len: usize,
+        written: bool,
+    ) -> Status<(usize, Option<Kind>)> {
         let context = self.current()?;
         let (address, region) = match side {
             Side::Host(at) => (at, self.host_region(context, at)),
@@ -49,7 +54,7 @@ impl Machine {
         Ok((untagged(address), Some(region.kind)))
     }
 
-    fn stream_for(&mut self, mode: Mode) -> Status<Handle> {
+    pub fn stream_for(&mut self, mode: Mode) -> Status<Handle> {
         self.current()?;
         self.stream(if let Mode::Async(stream) = mode {
             stream

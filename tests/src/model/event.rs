@@ -1,8 +1,8 @@
-//! Events: marks in a stream, with the time at which it passed them.
+//! Events: positions in a stream, with the time at which it passed them.
 
 use std::time::Instant;
 
-use super::{Handle, Machine, Mark, Work};
+use super::{Handle, Machine, StreamPosition, Work};
 use crate::{call::Call, status::*};
 
 const DISABLE_TIMING: u32 = 2;
@@ -11,7 +11,7 @@ pub struct Event {
     pub context: Handle,
     timed: bool,
     /// Absent until it is recorded.
-    mark: Option<Mark>,
+    position: Option<StreamPosition>,
     /// The capturing stream that took its last record.
     captured_by: Option<Handle>,
     /// Counts records, since only the last one sets the time.
@@ -32,7 +32,7 @@ impl Machine {
         let event = Event {
             context,
             timed,
-            mark: None,
+            position: None,
             captured_by: None,
             serial: 0,
             time,
@@ -66,25 +66,30 @@ impl Machine {
             event: handle,
             serial: event.serial,
         };
-        let mark = self.enqueue(stream, work, false)?;
+        let position = self.enqueue(stream, work, false)?;
         let event = self.event(handle)?;
-        (event.mark, event.captured_by, event.polls) = (mark, mark.is_none().then_some(stream), 0);
+        (event.position, event.captured_by, event.polls) =
+            (position, position.is_none().then_some(stream), 0);
         Ok(())
     }
 
     pub fn stream_wait_event(&mut self, stream: Handle, handle: Handle) -> Status {
         let stream = self.stream(stream)?;
         let Event {
-            mark, captured_by, ..
+            position,
+            captured_by,
+            ..
         } = *self.event(handle)?;
         // A capture that spreads over several streams is not simulated.
         require(
             captured_by.is_none_or(|captor| captor == stream),
             NOT_SUPPORTED,
         )?;
-        let Some(mark) = mark else { return Ok(()) };
+        let Some(position) = position else {
+            return Ok(());
+        };
         self.ruin_captures(|_, other| other == stream, CAPTURE_ISOLATION)?;
-        self.enqueue(stream, Work::Wait(mark), false).map(drop)
+        self.enqueue(stream, Work::Wait(position), false).map(drop)
     }
 
     /// An event whose progress may be asked about now.
@@ -102,21 +107,24 @@ impl Machine {
         event.polls = event.polls.saturating_add(1);
         let Event {
             context,
-            mark,
+            position,
             polls,
             ..
         } = *event;
-        self.poll(mark.as_slice(), polls)?;
+        self.poll(position.as_slice(), polls)?;
         self.health(context)
     }
 
     pub fn elapsed_ms(&mut self, start: Handle, end: Handle) -> Status<f32> {
         let mut time = |handle| {
             let Event {
-                timed, mark, time, ..
+                timed,
+                position,
+                time,
+                ..
             } = *self.event(handle)?;
-            let mark = mark.filter(|_| timed).ok_or(INVALID_HANDLE)?;
-            require(self.reached(mark), NOT_READY).map(|()| time)
+            let position = position.filter(|_| timed).ok_or(INVALID_HANDLE)?;
+            require(self.reached(position), NOT_READY).map(|()| time)
         };
         let (start, end) = (time(start)?, time(end)?);
         // One of the two differences saturates to zero.
@@ -126,8 +134,10 @@ impl Machine {
 
 impl Call {
     pub fn synchronize_event(&mut self, handle: Handle) -> Status {
-        let Event { context, mark, .. } = *self.observable_event(handle)?;
-        self.wait(mark.as_slice());
+        let Event {
+            context, position, ..
+        } = *self.observable_event(handle)?;
+        self.wait(position.as_slice());
         self.health(context)
     }
 }

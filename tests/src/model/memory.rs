@@ -315,6 +315,7 @@ impl Machine {
                 return Err(UNKNOWN);
             }
         }
+        require(len < 512 << 30, OUT_OF_MEMORY)?;
         let region = self.new_region(Kind::Registered, len, self.effective_flags(flags))?;
         self.memory
             .regions
@@ -393,7 +394,7 @@ impl Call {
         self.wait(
             &self
                 .users(&region)
-                .map(|(mark, _)| mark)
+                .map(|(position, _)| position)
                 .collect::<Vec<_>>(),
         );
         self.memory.remove(start);

@@ -26,7 +26,7 @@ use std::{
 pub use copy::{Mode, Side};
 pub use memory::Kind;
 pub use pointer::Attributes;
-pub use queue::Mark;
+pub use queue::StreamPosition;
 pub use work::Work;
 
 use crate::{
@@ -138,7 +138,7 @@ impl Machine {
         INVALID_HANDLE
     }
 
-    fn violate(&mut self, kind: ViolationKind, message: String) {
+    pub fn violate(&mut self, kind: ViolationKind, message: String) {
         let violation = Violation { kind, message };
         if let Some(path) = &self.settings.log {
             let file = OpenOptions::new().create(true).append(true).open(path);

@@ -2,6 +2,7 @@
 //!
 //! A device address is the host address of the bytes with a tag above bit 48: none where host and
 //! device agree, 1 for device memory, and 2 + the GPU's number for host memory mapped elsewhere.
+//! Where registrations are mapped apart, their tags differ too.
 //! So the host faults on a device address, and a kernel on a host address that is not its own.
 
 use super::{
@@ -56,6 +57,11 @@ impl Machine {
             _ if !mapped => None,
             Kind::Allocated if settings.uva => Some(region.start),
             Kind::Registered if settings.uva && settings.host_pointer => Some(region.start),
+            Kind::Registered if !settings.contiguous => {
+                // The interpreter keeps the highest tags of one byte for itself, so this stays below.
+                let scatter = region.id as usize % 23 * 8;
+                Some(region.start | (2 + viewer.gpu + scatter) << TAG)
+            }
             _ => Some(region.start | (2 + viewer.gpu) << TAG),
         }
     }

@@ -10,7 +10,7 @@ const DEPTH: u64 = 1024;
 
 /// The point at which a stream has finished its first `count` operations.
 #[derive(Clone, Copy)]
-pub struct Mark {
+pub struct StreamPosition {
     pub stream: Handle,
     pub count: u64,
 }
@@ -24,9 +24,9 @@ pub enum Role {
     Destroyed,
 }
 
-pub struct Op {
+pub struct Operation {
     pub work: Work,
-    after: Vec<Mark>,
+    after: Vec<StreamPosition>,
     queued: Instant,
     /// Left over from a call without `Async`, so the caller may take it for finished.
     pub from_blocking_call: bool,
@@ -39,7 +39,7 @@ pub struct Stream {
     pub blocking: bool,
     pub capture: Option<Capture>,
     pub polls: u32,
-    pub ops: VecDeque<Op>,
+    pub ops: VecDeque<Operation>,
     done: u64,
     /// When its last operation would have ended, had each begun as early as it could.
     pub clock: Instant,
@@ -69,8 +69,8 @@ impl Stream {
         self.ops.clear();
     }
 
-    fn tail(&self, stream: Handle) -> Mark {
-        Mark {
+    fn tail(&self, stream: Handle) -> StreamPosition {
+        StreamPosition {
             stream,
             count: self.done + self.ops.len() as u64,
         }
@@ -79,7 +79,7 @@ impl Stream {
 
 impl Machine {
     /// The ends of all busy streams, in one context or in all.
-    pub fn tails(&self, context: Option<Handle>) -> Vec<Mark> {
+    pub fn tails(&self, context: Option<Handle>) -> Vec<StreamPosition> {
         let busy = self
             .streams
             .iter()
@@ -91,78 +91,90 @@ impl Machine {
     }
 
     /// Everything that new work on a stream would come after.
-    pub fn predecessors(&self, handle: Handle) -> Vec<Mark> {
+    pub fn predecessors(&self, handle: Handle) -> Vec<StreamPosition> {
         let stream = &self.streams[&handle];
-        let mut marks = self.tails(Some(stream.context));
-        marks.retain(|mark| {
-            let other = &self.streams[&mark.stream];
+        let mut positions = self.tails(Some(stream.context));
+        positions.retain(|position| {
+            let other = &self.streams[&position.stream];
             let legacy = stream.role == Role::Legacy || other.role == Role::Legacy;
-            mark.stream == handle || (legacy && stream.blocking && other.blocking)
+            position.stream == handle || (legacy && stream.blocking && other.blocking)
         });
-        marks
+        positions
     }
 
-    /// The unfinished work that uses a region, each with the mark of its end.
-    pub fn users<'a>(&'a self, region: &'a Region) -> impl Iterator<Item = (Mark, &'a Op)> {
+    /// The unfinished work that uses a region, each with the position of its end.
+    pub fn users<'a>(
+        &'a self,
+        region: &'a Region,
+    ) -> impl Iterator<Item = (StreamPosition, &'a Operation)> {
         let all = self.streams.iter().flat_map(|(&stream, queue)| {
             (queue.done + 1..)
-                .map(move |count| Mark { stream, count })
+                .map(move |count| StreamPosition { stream, count })
                 .zip(&queue.ops)
         });
         all.filter(|(_, op)| op.work.touches(region.range()))
     }
 
-    /// Queues work and gives the mark of its end, or nothing if a capture took it instead.
-    pub fn enqueue(&mut self, handle: Handle, work: Work, blocking: bool) -> Status<Option<Mark>> {
+    /// Queues work and gives the position of its end, or nothing if a capture took it instead.
+    pub fn enqueue(
+        &mut self,
+        handle: Handle,
+        work: Work,
+        blocking: bool,
+    ) -> Status<Option<StreamPosition>> {
         if self.captures(handle)? {
             return Ok(None);
         }
         let mut after = self.predecessors(handle);
-        if let Work::Wait(mark) = work {
-            after.push(mark);
+        if let Work::Wait(position) = work {
+            after.push(position);
         }
         let instant = matches!(work, Work::Record { .. } | Work::Wait(_) | Work::Free(_))
-            && after.iter().all(|&mark| self.reached(mark));
-        after.retain(|mark| mark.stream != handle);
+            && after.iter().all(|&position| self.reached(position));
+        after.retain(|position| position.stream != handle);
         let stream = self.streams.get_mut(&handle).ok_or(INVALID_HANDLE)?;
         if stream.ops.is_empty() {
             stream.polls = 0;
         }
-        let op = Op {
+        let op = Operation {
             work,
             after,
             queued: Instant::now(),
             from_blocking_call: blocking,
         };
         stream.ops.push_back(op);
-        let mark = stream.tail(handle);
+        let position = stream.tail(handle);
         let count = if instant {
-            mark.count
+            position.count
         } else {
-            mark.count.saturating_sub(DEPTH)
+            position.count.saturating_sub(DEPTH)
         };
-        self.advance(Mark { count, ..mark });
-        Ok(Some(mark))
+        self.advance(StreamPosition { count, ..position });
+        Ok(Some(position))
     }
 
-    pub fn reached(&self, mark: Mark) -> bool {
+    pub fn reached(&self, position: StreamPosition) -> bool {
         self.streams
-            .get(&mark.stream)
-            .is_none_or(|stream| stream.done >= mark.count)
+            .get(&position.stream)
+            .is_none_or(|stream| stream.done >= position.count)
     }
 
-    /// Gives every mark a turn, so that one stream can release a kernel spinning in another.
-    pub fn advance_all(&mut self, marks: &[Mark]) -> bool {
-        marks.iter().filter(|&&mark| !self.advance(mark)).count() == 0
+    /// Gives every position a turn, so that one stream can release a kernel spinning in another.
+    pub fn advance_all(&mut self, positions: &[StreamPosition]) -> bool {
+        positions
+            .iter()
+            .filter(|&&position| !self.advance(position))
+            .count()
+            == 0
     }
 
-    /// Runs what `mark` needs and nothing else, as far as possible without blocking.
-    fn advance(&mut self, mark: Mark) -> bool {
-        while !self.reached(mark) {
-            let Some(start) = self.start_next(mark.stream) else {
-                return self.reached(mark);
+    /// Runs what `position` needs and nothing else, as far as possible without blocking.
+    fn advance(&mut self, position: StreamPosition) -> bool {
+        while !self.reached(position) {
+            let Some(start) = self.start_next(position.stream) else {
+                return self.reached(position);
             };
-            let Some(stream) = self.streams.get_mut(&mark.stream) else {
+            let Some(stream) = self.streams.get_mut(&position.stream) else {
                 break;
             };
             let Some(mut op) = stream.ops.pop_front() else {
@@ -170,15 +182,15 @@ impl Machine {
             };
             let context = stream.context;
             match self.perform(&mut op.work, context, start) {
-                Ok(Some(end)) => self.complete(mark.stream, end),
+                Ok(Some(end)) => self.complete(position.stream, end),
                 Ok(None) => {
                     self.streams
-                        .entry(mark.stream)
+                        .entry(position.stream)
                         .and_modify(|s| s.ops.push_front(op));
                     return false;
                 }
                 Err(code) => {
-                    self.complete(mark.stream, Instant::now());
+                    self.complete(position.stream, Instant::now());
                     self.kill(context, code);
                 }
             }
@@ -194,7 +206,7 @@ impl Machine {
         self.advance_all(&after).then(|| {
             let others = after
                 .iter()
-                .filter_map(|mark| self.streams.get(&mark.stream));
+                .filter_map(|position| self.streams.get(&position.stream));
             others.map(|stream| stream.clock).fold(own, Instant::max)
         })
     }
@@ -210,10 +222,10 @@ impl Machine {
     }
 
     /// Says "not ready" to the first few polls, as if the work took time.
-    pub fn poll(&mut self, marks: &[Mark], polls: u32) -> Status {
-        let reached = marks.iter().all(|&mark| self.reached(mark));
+    pub fn poll(&mut self, positions: &[StreamPosition], polls: u32) -> Status {
+        let reached = positions.iter().all(|&position| self.reached(position));
         require(
-            reached || (polls > self.settings.polls && self.advance_all(marks)),
+            reached || (polls > self.settings.polls && self.advance_all(positions)),
             NOT_READY,
         )
     }

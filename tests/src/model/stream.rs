@@ -85,7 +85,7 @@ impl Machine {
     ) -> Status {
         let handle = self.stream(handle)?;
         let ((go, begin), (running, ended)) = (mpsc::channel(), mpsc::channel::<()>());
-        let Some(mark) = self.enqueue(
+        let Some(position) = self.enqueue(
             handle,
             Work::Host {
                 go: Some(go),
@@ -100,7 +100,7 @@ impl Machine {
             // The sender goes, unused, with the queue of a killed context.
             let outcome = loop {
                 match begin.recv_timeout(Duration::from_millis(2)) {
-                    Err(mpsc::RecvTimeoutError::Timeout) => Call::lock().advance_all(&[mark]),
+                    Err(mpsc::RecvTimeoutError::Timeout) => Call::lock().advance_all(&[position]),
                     outcome => break outcome,
                 };
             };
@@ -109,7 +109,7 @@ impl Machine {
             }
             drop(running);
             let mut call = Call::lock();
-            call.advance_all(&[mark]);
+            call.advance_all(&[position]);
             call.wake();
         });
         spawned.map(drop).map_err(|_| OUT_OF_MEMORY)

@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{
-    Handle, Kind, Machine, Mark,
+    Handle, Kind, Machine, StreamPosition,
     memory::{READ_ONLY, Region},
     pointer::untagged,
 };
@@ -48,7 +48,7 @@ pub enum Work {
         event: Handle,
         serial: u64,
     },
-    Wait(Mark),
+    Wait(StreamPosition),
     Free(Region),
 }
 
