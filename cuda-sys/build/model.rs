@@ -32,10 +32,16 @@ pub enum Definition {
     },
 }
 
+/// The type and the value of a constant, as Rust source.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Constant {
+    pub ty: String,
+    pub value: String,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Declarations {
-    /// The type and the value of each constant, as Rust source.
-    pub constants: BTreeMap<String, (String, String)>,
+    pub constants: BTreeMap<String, Constant>,
     pub types: BTreeMap<String, Definition>,
     pub functions: BTreeMap<String, Signature>,
 }

@@ -1,6 +1,6 @@
 //! Runs bindgen over `wrapper.h` and reads its output into [`Declarations`].
 
-use crate::model::{Declarations, Definition, Signature, Type};
+use crate::model::{Constant, Declarations, Definition, Signature, Type};
 use quote::ToTokens;
 use std::path::Path;
 
@@ -42,7 +42,8 @@ pub fn parse(
             read_macro(line, &mut found);
         }
     }
-    // The compiler's own names, and the C library's, which are primitives by now.
+    // bindgen also gives the compiler's and the C library's names. They are no part of CUDA, and
+    // their types have been replaced by Rust's, so they are dropped.
     found.constants.retain(|name, _| !name.starts_with('_'));
     found.functions.retain(|name, _| name.starts_with("cu"));
     found.types.retain(|name, _| !name.starts_with("__"));
@@ -52,8 +53,10 @@ pub fn parse(
 fn read_item(item: &syn::Item, found: &mut Declarations) -> Result<()> {
     let (name, definition) = match item {
         syn::Item::Const(item) => {
-            let value = (text(&item.ty), text(&item.expr));
-            found.constants.insert(text(&item.ident), value);
+            let (ty, value) = (text(&item.ty), text(&item.expr));
+            found
+                .constants
+                .insert(text(&item.ident), Constant { ty, value });
             return Ok(());
         }
         syn::Item::ForeignMod(block) => {
@@ -85,7 +88,7 @@ fn read_item(item: &syn::Item, found: &mut Declarations) -> Result<()> {
                     )
                     .into());
                 };
-                // C compilers disagree on an enum's sign but not on its bits.
+                // C compilers disagree on an enum's sign but not on its bits, so all become `u32`.
                 variants.push((text(ident), text(&call.args).parse::<i64>()? as u32));
             }
             (text(&block.self_ty), Definition::Enum(variants))
@@ -230,20 +233,23 @@ fn read_macro(line: &str, found: &mut Declarations) -> Option<()> {
     }
     if let Some(cast) = body.strip_prefix("((") {
         let (ty, value) = cast.strip_suffix(')')?.split_once(')')?;
-        let value = found.constants.get(value).map_or(value, |(_, value)| value);
+        let value = found
+            .constants
+            .get(value)
+            .map_or(value, |known| &known.value);
         let value = match value.strip_prefix("0x") {
             Some(hex) => i64::from_str_radix(hex, 16).ok()?,
             None => value.parse().ok()?,
         };
         let address = format!("core::ptr::without_provenance_mut({value})");
-        let constant = match (ty, found.resolve(ty)) {
+        let (ty, value) = match (ty, found.resolve(ty)) {
             ("int", _) => ("i32".into(), value.to_string()),
             ("void*", _) => ("*mut c_void".into(), address),
             (_, Some(Definition::Alias(Type::Pointer { .. }))) => (ty.into(), address),
             (_, Some(Definition::Alias(Type::Named(_)))) => (ty.into(), value.to_string()),
             _ => return None,
         };
-        found.constants.insert(name.into(), constant);
+        found.constants.insert(name.into(), Constant { ty, value });
     } else if found.types.contains_key(&body) {
         found
             .types

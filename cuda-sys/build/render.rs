@@ -1,6 +1,6 @@
 //! Writes [`Declarations`] as Rust source, for the macros in `src/macros.rs`.
 
-use crate::model::{Declarations, Definition, Signature, Type};
+use crate::model::{Constant, Declarations, Definition, Signature, Type};
 use std::fmt::{self, Display, Formatter};
 
 impl Display for Type {
@@ -30,14 +30,17 @@ impl Display for Signature {
 }
 
 pub fn constants(all: &Declarations) -> String {
-    let line = |(name, (ty, value)): (_, &(_, _))| format!("pub const {name}: {ty} = {value};\n");
-    all.constants.iter().map(line).collect()
+    all.constants
+        .iter()
+        .map(|(name, Constant { ty, value })| format!("pub const {name}: {ty} = {value};\n"))
+        .collect()
 }
 
 /// The type `name`, which `all` defines.
 pub fn definition(all: &Declarations, name: &str) -> String {
     match &all.types[name] {
-        // Unlike a type alias, a re-export can be called as a constructor.
+        // An enum becomes a newtype, whose constructor cannot be called through a type alias. So
+        // another name for one is a re-export.
         Definition::Alias(target) if matches!(all.resolve(name), Some(Definition::Enum(_))) => {
             format!("pub use self::{target} as {name};\n")
         }

@@ -44,6 +44,7 @@ pub fn generate() -> Result<()> {
 }
 
 /// In the repository `wrapper.h` is a link, which git on Windows may check out as the link's text.
+/// In that case the text is followed here.
 fn wrapper() -> Result<PathBuf> {
     let text = fs::read_to_string("wrapper.h")?;
     Ok(if text == "../wrapper.h" {
@@ -53,7 +54,8 @@ fn wrapper() -> Result<PathBuf> {
     })
 }
 
-/// A toolkit that the user names never falls back to another.
+/// The folder of the toolkit's headers. Bindings from another toolkit than the one that the user
+/// named would be a surprise, so a named toolkit is the only one tried.
 fn include_folder() -> Result<PathBuf> {
     let variable = |name: &str| {
         println!("cargo::rerun-if-env-changed={name}");

@@ -1,10 +1,20 @@
 //! The record of a search: each file tried, why, and with what result.
 
-use crate::Version;
+use crate::version::Version;
 use std::fmt::{self, Write};
 use std::path::{Path, PathBuf};
 
-/// One try at loading a library.
+/// One try at loading a library. [`LoadError`](crate::LoadError), [`Driver`](crate::Driver) and
+/// [`Runtime`](crate::Runtime) each list theirs with `attempts`.
+///
+/// ```
+/// use cuda_sys::Driver;
+///
+/// // SAFETY: there is no such file, so no code runs.
+/// let error = unsafe { Driver::load_from("/no/such/libcuda.so.1") }.unwrap_err();
+/// let attempt = &error.attempts()[0];
+/// assert_eq!(attempt.to_string(), "/no/such/libcuda.so.1 (given by path): not found");
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Attempt {
     pub(crate) path: PathBuf,
@@ -13,8 +23,8 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    /// The path as it was tried, with links unresolved. A bare name was left to the system's
-    /// loader; one with a `*` stands for a folder with no matching file.
+    /// The path as it was tried, with links unresolved. A bare name was passed to the system's
+    /// loader to resolve. A path with a `*` is a pattern that no file matched.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -31,6 +41,15 @@ impl Attempt {
 }
 
 /// Where a candidate path came from.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// use cuda_sys::{Driver, Origin};
+///
+/// // This example runs with CUDA_SYS_DRIVER_LIB set.
+/// assert_eq!(Driver::load()?.origin(), Origin::Variable("CUDA_SYS_DRIVER_LIB"));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Origin {
@@ -47,6 +66,16 @@ pub enum Origin {
 }
 
 /// What came of an [`Attempt`]. Unless it is `Loaded`, the file is not kept open.
+///
+/// ```
+/// use cuda_sys::{Driver, Outcome};
+///
+/// let file = tempfile::NamedTempFile::new()?;
+/// // SAFETY: the file is empty, so no code runs.
+/// let error = unsafe { Driver::load_from(file.path()) }.unwrap_err();
+/// assert_eq!(error.attempts()[0].outcome(), &Outcome::Empty);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outcome {
@@ -68,13 +97,14 @@ pub enum Outcome {
     NotCuda(&'static str),
     /// It is the toolkit's stub, which is only for linking against.
     Stub,
-    /// It did not tell its version. This is the status of the call.
+    /// Its version function failed with this status, or gave no valid version.
     NoVersion(u32),
     /// It is a runtime from before CUDA 11.
     TooOld,
-    /// It is a sound runtime of this version, but another one was preferred.
+    /// It is a usable runtime of this version, but another one was preferred.
     NotPreferred(Version),
-    /// It is in the current directory, where only an empty entry of the library path leads.
+    /// It is in the current directory, and only an empty entry of the library path leads there. Such
+    /// an entry is usually an accident, so the file was not opened.
     CurrentDirectory,
 }
 
@@ -126,7 +156,7 @@ impl fmt::Display for Outcome {
     }
 }
 
-/// Keeps a file's name from acting on the terminal that shows it.
+/// A file's name can hold control characters, which a terminal would obey, so they are escaped.
 fn write_escaped(f: &mut fmt::Formatter<'_>, text: &str) -> fmt::Result {
     for c in text.chars() {
         match c.is_control() {

@@ -1,10 +1,19 @@
-//! The two ways to fail before CUDA has had its say.
+//! The failures that are no CUDA status: a library or a function is missing.
 
-use crate::judge::Api;
-use crate::{Attempt, Origin, Outcome};
+use crate::api::Api;
+use crate::attempt::{Attempt, Origin, Outcome};
 use std::fmt;
 
-/// No usable library was found. Displays every attempt, and what to do.
+/// No usable library was found. Its message lists every attempt, and says what to do.
+///
+/// ```
+/// use cuda_sys::Driver;
+///
+/// // SAFETY: there is no such file, so no code runs.
+/// let error = unsafe { Driver::load_from("/no/such/libcuda.so.1") }.unwrap_err();
+/// assert!(error.is_not_found());
+/// assert!(error.to_string().contains("/no/such/libcuda.so.1"));
+/// ```
 #[derive(Clone, Debug)]
 pub struct LoadError {
     pub(crate) api: Api,
@@ -17,7 +26,8 @@ impl LoadError {
         &self.attempts
     }
 
-    /// Whether there was no file at all, as opposed to only unusable ones.
+    /// Whether there was no file at all, which usually means that CUDA is not installed. It is false
+    /// if a file was there but could not be used, which points to a broken installation.
     pub fn is_not_found(&self) -> bool {
         self.attempts
             .iter()
@@ -58,6 +68,18 @@ impl fmt::Display for LoadError {
 impl std::error::Error for LoadError {}
 
 /// The loaded library does not export a function, most often because it is older than the function.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// let runtime = cuda_sys::Runtime::load()?;
+/// assert_eq!(runtime.version().major, 13);
+///
+/// let mut properties = Default::default();
+/// // SAFETY: `properties` is valid for the write.
+/// let missing = unsafe { runtime.cudaGetDeviceProperties_cuda11(&mut properties, 0) }.unwrap_err();
+/// assert_eq!(missing.name(), "cudaGetDeviceProperties_cuda11");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MissingSymbol(pub(crate) &'static str);
 

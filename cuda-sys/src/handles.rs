@@ -1,25 +1,53 @@
 //! [`Driver`] and [`Runtime`]: loading, and what there is to know about a loaded library.
 #![allow(unsafe_code)]
 
-use crate::judge::Api;
-use crate::library::{Found, Library, Search};
+use crate::api::Api;
+use crate::attempt::{Attempt, Origin};
+use crate::error::LoadError;
+use crate::library::Library;
+use crate::loader::{Loader, Usable};
 use crate::search::{self, Candidate};
-use crate::{Attempt, LoadError, Origin, Version};
+use crate::version::Version;
+use std::cmp::Reverse;
 use std::fmt;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-/// The CUDA driver library (`libcuda.so.1`, `nvcuda.dll`), which stays loaded for good.
+/// The CUDA driver library (`libcuda.so.1`, `nvcuda.dll`), which is never unloaded.
 ///
 /// Each function of the driver API is a method with the name it is exported under, so
 /// `cuMemAlloc_v2` and not `cuMemAlloc`. Types and constants are in [`driver`](crate::driver).
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// let driver = cuda_sys::Driver::load()?;
+/// let mut gpus = 0;
+/// // SAFETY: `gpus` is valid for the write.
+/// unsafe {
+///     driver.cuInit(0)?.result()?;
+///     driver.cuDeviceGetCount(&mut gpus)?.result()?;
+/// }
+/// assert!(gpus > 0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct Driver(pub(crate) &'static Library);
 
-/// A CUDA runtime library (`libcudart`), which stays loaded for good. Several can be in use at once.
+/// A CUDA runtime library (`libcudart`), which is never unloaded. Several can be in use at once.
 ///
 /// Each function of the runtime API that has one ABI in all releases is a method. Types and
-/// constants are in [`runtime`](crate::runtime).
+/// constants are in [`runtime`](crate::runtime). Unlike the [`Driver`], a runtime initialises
+/// CUDA and makes a context by itself, but it does not come with NVIDIA's driver.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// let runtime = cuda_sys::Runtime::load()?;
+/// let mut gpus = 0;
+/// // SAFETY: `gpus` is valid for the write.
+/// unsafe { runtime.cudaGetDeviceCount(&mut gpus) }?.result()?;
+/// assert!(gpus > 0);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct Runtime(pub(crate) &'static Library);
 
@@ -29,14 +57,26 @@ impl Driver {
     /// If `CUDA_SYS_DRIVER_LIB` names a file, only that is tried. Otherwise this is the copy that
     /// the process has loaded already, or the first real driver on the library path, in the system
     /// loader's places, or where WSL, NixOS, Jetson and containers keep it.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// use cuda_sys::Driver;
+    ///
+    /// assert_eq!(Driver::load()?, Driver::load()?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`LoadError`] if no candidate is a usable driver. A failure is not cached, so a later call
+    /// searches again.
     pub fn load() -> Result<Self, LoadError> {
         static LOADED: OnceLock<Driver> = OnceLock::new();
         if let Some(driver) = LOADED.get() {
             return Ok(*driver);
         }
-        let mut search = system_search(Api::Driver);
-        let first = search.next();
-        let driver = Self(search.finish(first)?);
+        let mut loader = system_loader(Api::Driver);
+        let first = loader.next();
+        let driver = Self(loader.finish(first)?);
         Ok(*LOADED.get_or_init(|| driver))
     }
 }
@@ -44,91 +84,111 @@ impl Driver {
 impl Runtime {
     /// Finds a runtime, without initialising CUDA. A success is cached.
     ///
-    /// Of those that [`discover`](Self::discover) lists and the driver can run, this is one that
-    /// the process has loaded already, or else the newest. The others are closed again. It works
-    /// without a driver too, though nearly every call then fails with status 35.
+    /// It looks at the same files as [`discover`](Self::discover). Among the runtimes that the driver
+    /// can run, it takes one that the process has loaded already, or else the newest, and closes the
+    /// others. It works without a driver too, though nearly every call then fails with status 35.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// use cuda_sys::{Driver, Runtime};
+    ///
+    /// assert!(Runtime::load()?.version().runs_on(Driver::load()?.version()));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`LoadError`] if no candidate is a usable runtime. A failure is not cached, so a later call
+    /// searches again.
     pub fn load() -> Result<Self, LoadError> {
         static LOADED: OnceLock<Runtime> = OnceLock::new();
         if let Some(runtime) = LOADED.get() {
             return Ok(*runtime);
         }
-        // Once loaded, the real driver is also the one that the runtime gets when it asks by name.
+        // A runtime asks the system for the driver by name, and gets any copy that is loaded. So
+        // loading the real driver first also keeps the runtime from picking up a stub.
         let driver = Driver::load().ok().map(Driver::version);
-        let rank = |found: &Found| {
-            let runs = driver.is_none_or(|driver| found.version.runs_on(driver));
-            (
-                runs,
-                found.attempt.origin == Origin::AlreadyLoaded,
-                found.version,
-            )
+        let rank = |usable: &Usable| {
+            let runs = driver.is_none_or(|driver| usable.version.runs_on(driver));
+            let already_loaded = usable.attempt.origin == Origin::AlreadyLoaded;
+            (runs, already_loaded, usable.version)
         };
-        let _turn = runtime_search_turn();
-        let mut search = system_search(Api::Runtime);
-        let best = search.by_ref().reduce(|best, next| {
-            if rank(&next) > rank(&best) {
-                next
-            } else {
-                best
-            }
-        });
-        let runtime = Self(search.finish(best)?);
+        let _guard = lock_runtime_search();
+        let mut loader = system_loader(Api::Runtime);
+        // Of equals `min_by_key` takes the first, where `max_by_key` would take the last.
+        let best = loader.by_ref().min_by_key(|usable| Reverse(rank(usable)));
+        let runtime = Self(loader.finish(best)?);
         Ok(*LOADED.get_or_init(|| runtime))
     }
 
     /// Loads and lists every distinct runtime, in search order. It needs no driver and does not
     /// initialise CUDA; [`Version::runs_on`] tells which of them a driver can run.
     ///
-    /// If `CUDA_SYS_RUNTIME_LIB` names a file, only that is tried. Otherwise: those the process has
-    /// loaded, `CUDA_PATH` and `CUDA_HOME`, the active virtualenv and conda environment, the library
-    /// path and the system loader, and the usual toolkit folders.
+    /// If `CUDA_SYS_RUNTIME_LIB` names a file, only that is tried. Otherwise it lists those that the
+    /// process has loaded, then looks in `CUDA_PATH` and `CUDA_HOME`, the active virtualenv and conda
+    /// environment, the library path, the system loader's places, and the usual toolkit folders.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// use cuda_sys::Runtime;
+    ///
+    /// let all = Runtime::discover();
+    /// assert!(all.contains(&Runtime::load()?));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn discover() -> Vec<Self> {
-        let _turn = runtime_search_turn();
-        system_search(Api::Runtime)
-            .map(|found| Self(found.keep()))
+        let _guard = lock_runtime_search();
+        system_loader(Api::Runtime)
+            .map(|usable| Self(usable.keep()))
             .collect()
     }
 }
 
-/// Searches take turns, or one would mistake what another is looking at for the process's choice.
-fn runtime_search_turn() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+/// A search opens runtimes that it may not keep. A second search at that moment would see them as
+/// already loaded and prefer them, so only one runs at a time.
+fn lock_runtime_search() -> MutexGuard<'static, ()> {
+    static SEARCH: Mutex<()> = Mutex::new(());
+    SEARCH.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn system_search(api: Api) -> Search {
+fn system_loader(api: Api) -> Loader {
     // SAFETY: these are the libraries that the system or the user's settings offer as CUDA, and
     // they get the trust that linking against CUDA would give them.
-    unsafe { Search::new(api, search::candidates(api)) }
+    unsafe { Loader::new(api, search::candidates(api)) }
 }
 
-/// # Safety
-/// As for `load_from`.
-unsafe fn load_file(api: Api, path: &Path) -> Result<&'static Library, LoadError> {
-    // SAFETY: the caller vouches for the file.
-    let mut search = unsafe { Search::new(api, vec![Candidate::new(path.into(), Origin::Caller)]) };
-    search
-        .next()
-        .map(Found::keep)
-        .ok_or_else(|| search.into_error())
-}
-
+/// The methods and traits that [`Driver`] and [`Runtime`] have in common.
 macro_rules! handle {
     ($name:ident) => {
         impl $name {
             /// Loads this file and no other, without initialising CUDA. The same file gives an
             /// equal handle, and different files coexist.
             ///
+            /// ```
+            /// # cuda_sim::restart_on_simulator();
+            #[doc = concat!("let library = cuda_sys::", stringify!($name), "::load()?;")]
+            /// // SAFETY: the file is a CUDA library.
+            #[doc = concat!("let again = unsafe { cuda_sys::", stringify!($name), "::load_from(library.path()) }?;")]
+            /// assert_eq!(again, library);
+            /// # Ok::<(), Box<dyn std::error::Error>>(())
+            /// ```
+            ///
+            /// # Errors
+            /// [`LoadError`] if the file is missing or unusable. Its one [`Attempt`] says why.
+            ///
             /// # Safety
             /// The file's initialisers run and must be sound, and what it exports under CUDA's
             /// names must behave as CUDA's functions do.
             pub unsafe fn load_from(path: impl AsRef<Path>) -> Result<Self, LoadError> {
+                let file = Candidate::new(path.as_ref().into(), Origin::Caller, None);
                 // SAFETY: the caller vouches for the file.
-                unsafe { load_file(Api::$name, path.as_ref()) }.map(Self)
+                let mut loader = unsafe { Loader::new(Api::$name, vec![file]) };
+                let usable = loader.next().ok_or_else(|| loader.into_error())?;
+                Ok(Self(usable.keep()))
             }
 
             /// The library's file: absolute, with links resolved.
             pub fn path(self) -> &'static Path {
-                self.0.path()
+                &self.0.open.path
             }
 
             /// The library's CUDA version, as it was read while loading.
@@ -138,18 +198,36 @@ macro_rules! handle {
 
             /// How the library was first found.
             pub fn origin(self) -> Origin {
-                self.0.first.origin
+                self.0.first_attempt.origin
             }
 
-            /// Whether the library exports `symbol`.
+            /// Whether the library exports `symbol`. Use it to choose between an old and a new
+            /// function beforehand.
+            ///
+            /// ```
+            /// # cuda_sim::restart_on_simulator();
+            #[doc = concat!("let library = cuda_sys::", stringify!($name), "::load()?;")]
+            /// assert!(library.has("cuInit") || library.has("cudaHostAlloc"));
+            /// assert!(!library.has("cuNoSuchFunction"));
+            /// # Ok::<(), Box<dyn std::error::Error>>(())
+            /// ```
             pub fn has(self, symbol: &str) -> bool {
                 self.0.address(symbol).is_some()
             }
 
             /// Everything that [`load`](Self::load) tried, if that chose this library. Otherwise
             /// the one attempt that loaded it.
+            ///
+            /// ```
+            /// # cuda_sim::restart_on_simulator();
+            #[doc = concat!("let library = cuda_sys::", stringify!($name), "::load()?;")]
+            /// let mut outcomes = library.attempts().iter().map(|attempt| attempt.outcome());
+            /// assert!(outcomes.any(|outcome| *outcome == cuda_sys::Outcome::Loaded));
+            /// # Ok::<(), Box<dyn std::error::Error>>(())
+            /// ```
             pub fn attempts(self) -> &'static [Attempt] {
-                self.0.attempts()
+                let only_first = std::slice::from_ref(&self.0.first_attempt);
+                self.0.load_attempts.get().map_or(only_first, Vec::as_slice)
             }
         }
 
@@ -163,13 +241,8 @@ macro_rules! handle {
 
         impl fmt::Debug for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                write!(
-                    f,
-                    "{}({} at {:?})",
-                    stringify!($name),
-                    self.version(),
-                    self.path()
-                )
+                let (name, version) = (stringify!($name), self.version());
+                write!(f, "{name}({version} at {:?})", self.path())
             }
         }
     };

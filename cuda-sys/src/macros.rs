@@ -66,7 +66,14 @@ macro_rules! status {
         impl $name {
             $(pub const $variant: Self = Self($value);)*
 
-            /// The code's C name, or `None` for one newer than the bindings. Needs no library.
+            /// The code's C name, or `None` for one newer than the bindings. It needs no library.
+            ///
+            /// ```
+            /// use cuda_sys::driver::CUresult;
+            ///
+            /// assert_eq!(CUresult(2).name(), Some("CUDA_ERROR_OUT_OF_MEMORY"));
+            /// assert_eq!(CUresult(123_456).name(), None);
+            /// ```
             #[allow(unreachable_patterns)]
             pub const fn name(self) -> Option<&'static str> {
                 Some(match self.0 {
@@ -76,6 +83,16 @@ macro_rules! status {
             }
 
             /// `Ok` for success, and otherwise the code as an error, for use with `?`.
+            ///
+            /// ```
+            /// use cuda_sys::runtime::cudaError_t;
+            ///
+            /// assert_eq!(cudaError_t::cudaSuccess.result(), Ok(()));
+            /// assert_eq!(cudaError_t(2).result(), Err(cudaError_t::cudaErrorMemoryAllocation));
+            /// ```
+            ///
+            /// # Errors
+            /// The code itself, unless it is zero. That includes "not ready" from a query.
             #[inline]
             pub const fn result(self) -> Result<(), Self> {
                 if self.0 == 0 { Ok(()) } else { Err(self) }
@@ -101,6 +118,7 @@ macro_rules! status {
 /// A method of `$handle` for each C function, looked up at its first call.
 macro_rules! functions {
     ($handle:ty; $($(#[$doc:meta])* fn $name:ident($($argument:ident: $ty:ty),*) -> $result:ty;)*) => {
+        // Gives each function a number: its place in the library's table of addresses.
         enum Slot {
             $($name,)*
             #[allow(dead_code)]
@@ -115,8 +133,10 @@ macro_rules! functions {
         impl $handle {
             $(
                 $(#[$doc])*
+                /// # Errors
+                /// `MissingSymbol` if the library lacks the function. CUDA's own status is in the `Ok`.
                 #[inline]
-                pub unsafe fn $name(self, $($argument: $ty),*) -> Result<$result, crate::MissingSymbol> {
+                pub unsafe fn $name(self, $($argument: $ty),*) -> Result<$result, crate::error::MissingSymbol> {
                     // SAFETY: the export has this signature in every release, and the caller
                     // keeps its contract.
                     unsafe {
@@ -142,13 +162,15 @@ macro_rules! per_major_functions {
         ///
         /// # Safety
         /// Each has the contract that NVIDIA documents for it.
-        impl crate::Runtime {
+        impl crate::handles::Runtime {
             $(
+                /// # Errors
+                /// `MissingSymbol` in a runtime of another major version. CUDA's own status is in the `Ok`.
                 #[inline]
-                pub unsafe fn $name(self, $($argument: $ty),*) -> Result<$result, crate::MissingSymbol> {
+                pub unsafe fn $name(self, $($argument: $ty),*) -> Result<$result, crate::error::MissingSymbol> {
                     let function = self.0.address(stringify!($export))
                         .filter(|_| self.version().major == $major)
-                        .ok_or(crate::MissingSymbol(stringify!($name)))?;
+                        .ok_or(crate::error::MissingSymbol(stringify!($name)))?;
                     // SAFETY: the export has this signature throughout this major version, and the
                     // caller keeps its contract.
                     Ok(unsafe {

@@ -1,22 +1,14 @@
-//! Bindings generated from the toolkit that was installed at build time (the `bindgen` feature),
-//! for calls that are newer than the crate or that it leaves out.
+//! Bindings generated from the toolkit that was installed at build time, for calls that are newer
+//! than the crate or that it leaves out. **This module needs the `bindgen` feature.**
 //!
 //! They call into the libraries that the crate loads, so nothing is linked here either. Handles
 //! (streams, contexts) and status codes have the same types as in the rest of the crate.
-//!
-//! ```no_run
-//! use cuda_sys::{Runtime, toolkit};
-//!
-//! let runtime = toolkit::Runtime::new(Runtime::load()?).ok_or("built for another CUDA")?;
-//! let mut graph = std::ptr::null_mut();
-//! // SAFETY: `graph` is valid for the write.
-//! println!("{}", unsafe { runtime.cudaGraphCreate(&mut graph, 0) }?);
-//! # Ok::<(), Box<dyn std::error::Error>>(())
-//! ```
 #![allow(unsafe_code)]
 
+use crate::error::MissingSymbol;
+use crate::handles;
 use crate::library::{Library, SLOTS};
-use crate::{MissingSymbol, Version};
+use crate::version::Version;
 use std::fmt;
 
 /// The version of the toolkit that these bindings come from.
@@ -26,31 +18,55 @@ pub const VERSION: Version = Version::new(
 );
 
 /// A loaded driver, with the functions of the toolkit's `cuda.h` as methods.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// let driver = cuda_sys::toolkit::Driver::new(cuda_sys::Driver::load()?);
+/// let mut version = 0;
+/// // SAFETY: `version` is valid for the write.
+/// unsafe { driver.cuDriverGetVersion(&mut version) }?.result()?;
+/// assert!(version >= 11_000);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Driver(Table);
 
 impl Driver {
-    /// Any driver will do: a function that it is too old for is a [`MissingSymbol`].
-    pub fn new(driver: crate::Driver) -> Self {
+    /// Takes a driver of any version, since no driver function has changed its signature. A
+    /// function that the driver is too old for gives [`MissingSymbol`].
+    pub fn new(driver: handles::Driver) -> Self {
         Self(Table(driver.0))
     }
 }
 
 /// A loaded runtime, with the functions of the toolkit's `cuda_runtime_api.h` as methods.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// use cuda_sys::toolkit;
+///
+/// let loaded = cuda_sys::Runtime::load()?;
+/// match toolkit::Runtime::new(loaded) {
+///     // SAFETY: the call takes no pointer.
+///     Some(runtime) => unsafe { runtime.cudaSetDevice(0) }?.result()?,
+///     None => assert_ne!(loaded.version(), toolkit::VERSION),
+/// }
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Runtime(Table);
 
 impl Runtime {
     /// `None` unless `runtime` has the ABI of the toolkit: the same major version, and for CUDA 11,
     /// whose structs changed in 11.8, the same minor version.
-    pub fn new(runtime: crate::Runtime) -> Option<Self> {
+    pub fn new(runtime: handles::Runtime) -> Option<Self> {
         let version = runtime.version();
         let same = version.major == VERSION.major && (version.major > 11 || version == VERSION);
         same.then_some(Self(Table(runtime.0)))
     }
 }
 
-/// A library's second table of functions.
+/// A library's second table of function addresses, which these bindings have to themselves.
 #[derive(Clone, Copy)]
 struct Table(&'static Library);
 
@@ -59,14 +75,15 @@ impl Table {
     /// As for [`Library::function`].
     #[inline(always)]
     unsafe fn function<F: Copy>(self, slot: usize, name: &'static str) -> Result<F, MissingSymbol> {
-        // SAFETY: the caller's promise, and the committed bindings use only slots below `SLOTS`.
+        // SAFETY: the caller vouches for the type and the slot. The committed bindings use only slots
+        // below `SLOTS`, so none of their names shares this one.
         unsafe { self.0.function(SLOTS + slot, name) }
     }
 }
 
 impl fmt::Debug for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.path().fmt(f)
+        self.0.open.path.fmt(f)
     }
 }
 

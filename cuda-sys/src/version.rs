@@ -3,11 +3,18 @@
 use std::fmt;
 
 /// A CUDA version: a runtime's own, or the newest that a driver fully supports. Displays as `13.0`.
+///
+/// ```
+/// use cuda_sys::Version;
+///
+/// assert_eq!(Version::new(12, 9).to_string(), "12.9");
+/// assert!(Version::new(12, 9) < Version::new(13, 0));
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Version {
-    /// The 13 of 13.0.
+    /// The major version: 13 in 13.0.
     pub major: u32,
-    /// The 0 of 13.0.
+    /// The minor version: 0 in 13.0.
     pub minor: u32,
 }
 
@@ -17,8 +24,18 @@ impl Version {
         Self { major, minor }
     }
 
-    /// Whether a runtime of this version works with a driver of version `driver`. The major version
-    /// decides: runtime 12.9 runs on driver 12.0, short of the features added since, and on 13.0.
+    /// Whether a runtime of this version works with a driver of version `driver`.
+    ///
+    /// Only the major versions count. A runtime runs on an older driver of its own major version,
+    /// though without the features that were added in between.
+    ///
+    /// ```
+    /// use cuda_sys::Version;
+    ///
+    /// let runtime = Version::new(12, 9);
+    /// assert!(runtime.runs_on(Version::new(12, 0)) && runtime.runs_on(Version::new(13, 0)));
+    /// assert!(!runtime.runs_on(Version::new(11, 8)));
+    /// ```
     pub const fn runs_on(self, driver: Version) -> bool {
         self.major <= driver.major
     }

@@ -8,11 +8,13 @@ pub struct Comparison<'a> {
     actual: &'a Declarations,
     offered: &'a Declarations,
     growth: Growth,
-    /// Pairs of pointees under comparison, so that a linked structure ends the walk.
-    entered: BTreeSet<(String, String)>,
+    /// The pairs of pointees that are being compared. A struct can point to itself, so a pair that
+    /// comes up again is taken to agree, or the comparison would never end.
+    pointees_in_progress: BTreeSet<(String, String)>,
 }
 
-/// Whether a union may have become larger. Its newest form is then still right behind a pointer.
+/// Whether a union may have become larger. An older library uses only the start of a union that it
+/// is given a pointer to, so the newest, largest form suits it too.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub enum Growth {
     #[default]
@@ -20,8 +22,8 @@ pub enum Growth {
     Unions,
 }
 
-/// Why two declarations differ.
-pub type Verdict = Result<(), String>;
+/// `Ok` if two declarations agree, or else how they differ.
+pub type Agreement = Result<(), String>;
 
 /// A scalar, pointer or array of scalars within a value.
 struct Leaf<'a> {
@@ -36,11 +38,11 @@ impl<'a> Comparison<'a> {
             actual,
             offered,
             growth,
-            entered: BTreeSet::new(),
+            pointees_in_progress: BTreeSet::new(),
         }
     }
 
-    pub fn signatures(&mut self, actual: &Signature, offered: &Signature) -> Verdict {
+    pub fn signatures(&mut self, actual: &Signature, offered: &Signature) -> Agreement {
         if actual.parameters.len() != offered.parameters.len() {
             return Err("number of parameters".into());
         }
@@ -54,23 +56,27 @@ impl<'a> Comparison<'a> {
         }
     }
 
-    /// Two structs agree if they have one size, and `offered` is aligned as strictly and has the
-    /// like of each field that `actual` uses at the same offset. Reserved space may so be put to use.
-    pub fn types(&mut self, actual: &Type, offered: &Type) -> Verdict {
-        let differ = || match actual == offered {
+    /// Two structs agree if they have one size, and `offered` is aligned as strictly and has a
+    /// field that agrees at the offset of each field that `actual` uses. Reserved fields are not
+    /// compared, so a later release may put them to use.
+    pub fn types(&mut self, actual: &Type, offered: &Type) -> Agreement {
+        let difference = || match actual == offered {
             true => format!("layout of `{actual}`"),
             false => format!("`{actual}` became `{offered}`"),
         };
-        let (left, right) = (peel(self.actual, actual), peel(self.offered, offered));
+        let (left, right) = (
+            without_aliases(self.actual, actual),
+            without_aliases(self.offered, offered),
+        );
         match (left, right) {
             (Type::Pointer { to: left, .. }, Type::Pointer { to: right, .. }) => {
                 let pair = (left.to_string(), right.to_string());
-                if !self.entered.insert(pair.clone()) {
+                if !self.pointees_in_progress.insert(pair.clone()) {
                     return Ok(());
                 }
-                let verdict = self.types(left, right);
-                self.entered.remove(&pair);
-                return verdict;
+                let agreement = self.types(left, right);
+                self.pointees_in_progress.remove(&pair);
+                return agreement;
             }
             (Type::Callback(left), Type::Callback(right)) => return self.signatures(left, right),
             (Type::Array(left, n), Type::Array(right, m)) if n <= m => {
@@ -81,34 +87,34 @@ impl<'a> Comparison<'a> {
         if fields(self.actual, left).is_none() || fields(self.offered, right).is_none() {
             let class = scalar_class(self.actual, left);
             let same = class.is_some() && class == scalar_class(self.offered, right);
-            return if same { Ok(()) } else { Err(differ()) };
+            return if same { Ok(()) } else { Err(difference()) };
         }
         let ((size, align), (offered_size, offered_align)) =
             (layout(self.actual, left), layout(self.offered, right));
         let may_grow = self.growth == Growth::Unions && is_union(self.actual, left);
         if offered_size < size || offered_size > size && !may_grow || offered_align < align {
-            return Err(differ());
+            return Err(difference());
         }
         let offered_leaves = leaves(self.offered, right, "", 0);
         for leaf in leaves(self.actual, left, "", 0) {
-            let mut twins = offered_leaves
+            let mut at_same_offset = offered_leaves
                 .iter()
-                .filter(|twin| twin.offset == leaf.offset);
+                .filter(|other| other.offset == leaf.offset);
             // A field that kept its name must keep its place too.
-            let moved = offered_leaves.iter().any(|twin| twin.name == leaf.name)
-                && twins.clone().all(|twin| twin.name != leaf.name)
+            let moved = offered_leaves.iter().any(|other| other.name == leaf.name)
+                && at_same_offset.clone().all(|other| other.name != leaf.name)
                 && !is_union(self.actual, left);
-            if moved || !twins.any(|twin| self.types(leaf.ty, twin.ty).is_ok()) {
-                return Err(format!("{}, field `{}`", differ(), leaf.name));
+            if moved || !at_same_offset.any(|other| self.types(leaf.ty, other.ty).is_ok()) {
+                return Err(format!("{}, field `{}`", difference(), leaf.name));
             }
         }
         Ok(())
     }
 }
 
-fn peel<'a>(all: &'a Declarations, ty: &'a Type) -> &'a Type {
+fn without_aliases<'a>(all: &'a Declarations, ty: &'a Type) -> &'a Type {
     match definition(all, ty) {
-        Some(Definition::Alias(target)) => peel(all, target),
+        Some(Definition::Alias(target)) => without_aliases(all, target),
         _ => ty,
     }
 }
@@ -144,7 +150,7 @@ fn scalar_class<'a>(all: &Declarations, ty: &'a Type) -> Option<&'a str> {
 
 /// Size and alignment on 64-bit Linux.
 fn layout(all: &Declarations, ty: &Type) -> (usize, usize) {
-    let ty = peel(all, ty);
+    let ty = without_aliases(all, ty);
     if let Type::Array(element, length) = ty {
         let (size, align) = layout(all, element);
         return (size * length, align);
@@ -189,10 +195,10 @@ fn fields<'a>(all: &'a Declarations, ty: &Type) -> Option<Vec<Leaf<'a>>> {
 
 /// The fields in use, with those of nested structs and unions in place of their parents.
 fn leaves<'a>(all: &'a Declarations, ty: &'a Type, name: &'a str, offset: usize) -> Vec<Leaf<'a>> {
-    let Some(fields) = fields(all, peel(all, ty)) else {
+    let Some(fields) = fields(all, without_aliases(all, ty)) else {
         return vec![Leaf { offset, name, ty }];
     };
-    let spare = |name: &str| {
+    let is_reserved = |name: &str| {
         let stem = name.trim_matches(|c: char| c == '_' || c.is_ascii_digit());
         [
             "reserved",
@@ -204,7 +210,7 @@ fn leaves<'a>(all: &'a Declarations, ty: &'a Type, name: &'a str, offset: usize)
         ]
         .contains(&stem)
     };
-    let used = fields.into_iter().filter(|field| !spare(field.name));
+    let used = fields.into_iter().filter(|field| !is_reserved(field.name));
     used.flat_map(|field| leaves(all, field.ty, field.name, offset + field.offset))
         .collect()
 }

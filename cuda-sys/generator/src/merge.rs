@@ -1,11 +1,11 @@
 //! Merges one API's declarations from every release into a single set of bindings.
 
-use crate::abi::{Comparison, Growth, Verdict};
+use crate::abi::{Agreement, Comparison, Growth};
 use crate::model::{Declarations, Definition, Signature, Type};
 use crate::parse::Result;
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Changed between major versions, yet too useful to leave out. Each list has the function's
+/// Functions that changed between major versions but are too useful to leave out. Each list has the
 /// C name first, then the other names it has been exported under.
 const PER_MAJOR: &[&[&str]] = &[
     &["cudaGetDeviceProperties", "cudaGetDeviceProperties_v2"],
@@ -25,7 +25,15 @@ pub struct Release {
 pub struct Function {
     pub signature: Signature,
     /// The first and the last release that declare it.
-    pub releases: (String, String),
+    pub first_release: String,
+    pub last_release: String,
+}
+
+/// The last change to a function's ABI.
+#[derive(Debug)]
+pub struct AbiChange {
+    pub release: String,
+    pub how: String,
 }
 
 pub struct PerMajor {
@@ -46,8 +54,8 @@ pub struct Merged {
     pub major_types: BTreeMap<u32, (Declarations, BTreeSet<String>)>,
     pub functions: BTreeMap<String, Function>,
     pub per_major: Vec<PerMajor>,
-    /// The release in which each function last changed, and how.
-    pub left_out: BTreeMap<String, (String, String)>,
+    /// The functions for which no one signature suits every release.
+    pub left_out: BTreeMap<String, AbiChange>,
 }
 
 /// `releases` come oldest first.
@@ -58,24 +66,24 @@ pub fn merge(releases: &[Release], growth: Growth) -> Result<Merged> {
         ..Merged::default()
     };
     for name in offered_functions(releases) {
-        let having: Vec<_> = releases
+        let declaring: Vec<_> = releases
             .iter()
             .filter(|r| r.exports.functions.contains_key(&name))
             .collect();
-        let (Some(first), Some(last)) = (having.first(), having.last()) else {
+        let (Some(first), Some(last)) = (declaring.first(), declaring.last()) else {
             continue;
         };
-        if let Some(change) = last_change(&name, &having, growth) {
+        if let Some(change) = last_change(&name, &declaring, growth) {
             merged.left_out.insert(name, change);
             continue;
         }
-        let signature = merged.adopt(last, &last.exports.functions[&name], false)?;
-        let releases = (first.name.clone(), last.name.clone());
+        let signature = merged.offer_types_of(last, &last.exports.functions[&name], false)?;
         merged.functions.insert(
             name,
             Function {
                 signature,
-                releases,
+                first_release: first.name.clone(),
+                last_release: last.name.clone(),
             },
         );
     }
@@ -88,13 +96,15 @@ pub fn merge(releases: &[Release], growth: Growth) -> Result<Merged> {
             else {
                 continue;
             };
-            if let Some((release, how)) = last_change(export, &Vec::from_iter(same_major), growth) {
+            if let Some(AbiChange { release, how }) =
+                last_change(export, &Vec::from_iter(same_major), growth)
+            {
                 return Err(format!(
                     "{export} changed within a major version, in {release}: {how}"
                 )
                 .into());
             }
-            let signature = merged.adopt(last, &last.exports.functions[*export], true)?;
+            let signature = merged.offer_types_of(last, &last.exports.functions[*export], true)?;
             merged.per_major.push(PerMajor {
                 name: names[0],
                 export,
@@ -103,16 +113,17 @@ pub fn merge(releases: &[Release], growth: Growth) -> Result<Merged> {
             });
         }
     }
-    // Types that no function mentions, such as flags, unless their layout depends on the release.
+    // Programs also need types that no function mentions, such as flags. So each type is offered
+    // whose layout is the same in every release.
     let names: BTreeSet<_> = releases
         .iter()
         .flat_map(|r| r.public.types.keys())
         .collect();
     for name in names.iter().copied().filter(|name| !is_anonymous(name)) {
-        let mut having = releases
+        let mut declaring = releases
             .iter()
             .filter(|r| r.public.types.contains_key(name));
-        if having.all(|release| merged.stands_for(release, name).is_ok()) {
+        if declaring.all(|release| merged.newest_fits(release, name).is_ok()) {
             merged.offer(name);
         }
     }
@@ -149,7 +160,7 @@ fn newest_forms(releases: &[Release]) -> Declarations {
     newest
 }
 
-/// The exports that a program can reach from some release's header, with their twins for the
+/// The exports that a program can reach from some release's header, with their forms for the
 /// per-thread default stream. The 32-bit ABI that predates CUDA 3.2 is not among them.
 fn offered_functions(releases: &[Release]) -> BTreeSet<String> {
     let public = releases
@@ -160,13 +171,16 @@ fn offered_functions(releases: &[Release]) -> BTreeSet<String> {
         .collect()
 }
 
-fn last_change(name: &str, having: &[&Release], growth: Growth) -> Option<(String, String)> {
-    let last = &having.last()?.exports;
-    having.windows(2).rev().find_map(|pair| {
+fn last_change(name: &str, declaring: &[&Release], growth: Growth) -> Option<AbiChange> {
+    let last = &declaring.last()?.exports;
+    declaring.windows(2).rev().find_map(|pair| {
         let older = &pair[0].exports;
-        let verdict = Comparison::new(older, last, growth)
+        let agreement = Comparison::new(older, last, growth)
             .signatures(&older.functions[name], &last.functions[name]);
-        Some((pair[1].name.clone(), verdict.err()?))
+        Some(AbiChange {
+            release: pair[1].name.clone(),
+            how: agreement.err()?,
+        })
     })
 }
 
@@ -176,7 +190,7 @@ fn is_anonymous(name: &str) -> bool {
 
 impl Merged {
     /// Whether the newest form of the type `name` is right for `release` too.
-    fn stands_for(&self, release: &Release, name: &str) -> Verdict {
+    fn newest_fits(&self, release: &Release, name: &str) -> Agreement {
         let ty = Type::Named(name.into());
         let actual = if release.exports.types.contains_key(name) {
             &release.exports
@@ -203,7 +217,7 @@ impl Merged {
 
     /// Offers the types that `signature` needs. Those that have changed since `release`, and with
     /// `own_structs` every struct, go into the module of its major version.
-    fn adopt(
+    fn offer_types_of(
         &mut self,
         release: &Release,
         signature: &Signature,
@@ -215,7 +229,7 @@ impl Merged {
                 release.exports.resolve(name),
                 Some(Definition::Record { .. })
             );
-            if own_structs && is_struct || self.stands_for(release, name).is_err() {
+            if own_structs && is_struct || self.newest_fits(release, name).is_err() {
                 self.offer_in_major(release, name)?;
                 *name = format!("cuda{}::{name}", release.major);
             } else {
@@ -237,7 +251,7 @@ impl Merged {
         }
         if names.insert(name.into()) {
             for mentioned in definition_names(&mut definition) {
-                if is_anonymous(mentioned) || self.stands_for(release, mentioned).is_err() {
+                if is_anonymous(mentioned) || self.newest_fits(release, mentioned).is_err() {
                     self.offer_in_major(release, mentioned)?;
                 } else {
                     self.offer(mentioned);

@@ -1,6 +1,6 @@
 //! The text of the generated files.
 
-use crate::merge::{Merged, Release};
+use crate::merge::{AbiChange, Merged, Release};
 use crate::render;
 
 /// The module for one API. Types that `shared` (the driver's module) offers too are re-exported,
@@ -32,9 +32,9 @@ pub fn module(
         out.extend(names.iter().map(|name| render::definition(all, name)));
         out += "}\n";
     }
-    out += &format!("\nfunctions! {{ crate::{handle};\n");
+    out += &format!("\nfunctions! {{ crate::handles::{handle};\n");
     for (name, function) in &merged.functions {
-        match &function.releases {
+        match (&function.first_release, &function.last_release) {
             (first, last) if last != newest => {
                 out += &format!("    /// Declared in CUDA {first} to {last}.\n")
             }
@@ -66,7 +66,7 @@ pub fn left_out(merged: &Merged) -> String {
          Its `_ptds` or `_ptsz` twin, if it has one, is left out with it.\n\n\
          | Function | Last changed in | What changed |\n|---|---|---|\n",
     );
-    for (name, (release, how)) in &merged.left_out {
+    for (name, AbiChange { release, how }) in &merged.left_out {
         let plain = name.strip_suffix("_ptsz").or(name.strip_suffix("_ptds"));
         if !plain.is_some_and(|plain| merged.left_out.contains_key(plain)) {
             out += &format!("| `{name}` | {release} | {how} |\n");

@@ -2944,7 +2944,7 @@ status! { cudaError_enum:
 pub type cuuint32_t = u32;
 pub type cuuint64_t = u64;
 
-functions! { crate::Driver;
+functions! { crate::handles::Driver;
     fn cuArray3DCreate_v2(pHandle: *mut CUarray, pAllocateArray: *const CUDA_ARRAY3D_DESCRIPTOR) -> CUresult;
     fn cuArray3DGetDescriptor_v2(pArrayDescriptor: *mut CUDA_ARRAY3D_DESCRIPTOR, hArray: CUarray) -> CUresult;
     fn cuArrayCreate_v2(pHandle: *mut CUarray, pAllocateArray: *const CUDA_ARRAY_DESCRIPTOR) -> CUresult;

@@ -2178,7 +2178,7 @@ pub union cudaPointerAttributes__bindgen_ty_1 {
 record!(cudaPointerAttributes__bindgen_ty_1);
 }
 
-functions! { crate::Runtime;
+functions! { crate::handles::Runtime;
     fn cudaArrayGetInfo(desc: *mut cudaChannelFormatDesc, extent: *mut cudaExtent, flags: *mut u32, array: cudaArray_t) -> cudaError_t;
     fn cudaArrayGetMemoryRequirements(memoryRequirements: *mut cudaArrayMemoryRequirements, array: cudaArray_t, device: i32) -> cudaError_t;
     fn cudaArrayGetPlane(pPlaneArray: *mut cudaArray_t, hArray: cudaArray_t, planeIdx: u32) -> cudaError_t;

@@ -5,16 +5,16 @@
 #[cfg_attr(windows, path = "windows.rs")]
 mod system;
 
-use crate::Outcome;
+use crate::attempt::Outcome;
 use std::error::Error;
 use std::ffi::c_void;
 use std::path::{Path, PathBuf};
 use std::ptr::NonNull;
 
 /// An open shared library. Dropping it closes it.
-pub(crate) struct Module(libloading::Library);
+pub(crate) struct LibraryHandle(libloading::Library);
 
-impl Module {
+impl LibraryHandle {
     /// Opens the file at an absolute path, or has the system search for a bare name.
     ///
     /// # Safety
@@ -43,7 +43,8 @@ impl Module {
     /// The file that `symbol` was loaded from.
     pub(crate) fn file_of(&self, symbol: &str) -> Option<PathBuf> {
         let file = system::file_at(self.address(symbol)?.as_ptr())?;
-        // An upgrade may have removed the file since.
+        // An upgrade may have removed the file since it was loaded. Its links cannot be resolved
+        // then, so the path is only made absolute.
         file.canonicalize()
             .or_else(|_| std::path::absolute(file))
             .ok()

@@ -1,10 +1,11 @@
-//! `dlopen` and its kin.
+//! The dynamic loader of Unix: `dlopen` and `dladdr`.
 
 use libloading::os::unix::{Library, RTLD_LAZY, RTLD_LOCAL, RTLD_NOW};
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+/// libloading does not define this flag. The values are from each system's `dlfcn.h`.
 const RTLD_NOLOAD: c_int = if cfg!(target_vendor = "apple") {
     0x10
 } else {
@@ -30,8 +31,10 @@ pub(super) unsafe fn open(path: &Path) -> Result<libloading::Library, libloading
     unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }.map(Into::into)
 }
 
+/// Whether `reason`, the error from opening the bare `name`, says that there is no such library.
 pub(super) fn means_not_found(reason: &str, name: &Path) -> bool {
-    // Any other failure is reported with the full path of a file, or the name of a dependency.
+    // Once the loader has found a file, its errors give that file's full path or the name of a
+    // dependency. So an error about the bare name means that it found none.
     reason.starts_with(&format!("{}:", name.display()))
         || reason.contains(&format!(" {}: No such file", name.display()))
 }
@@ -43,7 +46,7 @@ pub(super) fn already_loaded(name: &Path) -> Option<libloading::Library> {
         .map(Into::into)
 }
 
-/// `address` lies in a library that the caller holds open.
+/// The file of the library that contains `address`. The caller holds that library open.
 pub(super) fn file_at(address: *const c_void) -> Option<PathBuf> {
     let mut info = AddressInfo {
         file: std::ptr::null(),

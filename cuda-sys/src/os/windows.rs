@@ -1,4 +1,4 @@
-//! `LoadLibraryExW` and its kin.
+//! The dynamic loader of Windows: `LoadLibraryExW` and the calls that name a module's file.
 
 use libloading::os::windows::{
     LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR, LOAD_LIBRARY_SEARCH_SYSTEM32, Library,
@@ -18,17 +18,19 @@ unsafe extern "system" {
 /// # Safety
 /// The library's initialisers must be sound.
 pub(super) unsafe fn open(path: &Path) -> Result<libloading::Library, libloading::Error> {
-    let beside = if path.is_absolute() {
+    let own_folder = if path.is_absolute() {
         LOAD_LIBRARY_SEARCH_DLL_LOAD_DIR
     } else {
         0
     };
     // SAFETY: the caller vouches for the library.
-    unsafe { Library::load_with_flags(path, LOAD_LIBRARY_SEARCH_SYSTEM32 | beside) }.map(Into::into)
+    unsafe { Library::load_with_flags(path, LOAD_LIBRARY_SEARCH_SYSTEM32 | own_folder) }
+        .map(Into::into)
 }
 
+/// Whether `reason`, the error from opening a bare name, says that there is no such library.
 pub(super) fn means_not_found(reason: &str, _name: &Path) -> bool {
-    // ERROR_MOD_NOT_FOUND; the words before it are in the user's language.
+    // The message is in the user's language, so only its code is compared: ERROR_MOD_NOT_FOUND.
     reason.ends_with("(os error 126)")
 }
 
@@ -36,7 +38,7 @@ pub(super) fn already_loaded(name: &Path) -> Option<libloading::Library> {
     Library::open_already_loaded(name).ok().map(Into::into)
 }
 
-/// `address` lies in a library that the caller holds open.
+/// The file of the library that contains `address`. The caller holds that library open.
 pub(super) fn file_at(address: *const c_void) -> Option<PathBuf> {
     const FROM_ADDRESS: u32 = 4;
     const UNCHANGED_REFCOUNT: u32 = 2;
@@ -45,6 +47,7 @@ pub(super) fn file_at(address: *const c_void) -> Option<PathBuf> {
     if unsafe { GetModuleHandleExW(FROM_ADDRESS | UNCHANGED_REFCOUNT, address, &mut module) } == 0 {
         return None;
     }
+    // A Windows path has at most 32,767 UTF-16 units, and then a terminator.
     let mut name = vec![0; 32_768];
     // SAFETY: the module is open, and `name` has the capacity given.
     let length = unsafe { GetModuleFileNameW(module, name.as_mut_ptr(), name.len() as u32) };

@@ -1,17 +1,18 @@
 //! The candidate paths of each library, in order, each with where it came from.
 
+mod glob;
 mod listings;
-mod pattern;
 #[cfg(test)]
 mod tests;
 
-use crate::judge::Api;
-use crate::{Origin, Outcome};
-use pattern::{exists, expand, named};
+use crate::api::Api;
+use crate::attempt::{Origin, Outcome};
+use glob::{exists, expand, with_file_name};
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+/// Where a driver may be although the system's loader does not know of it, relative to the root.
 const DRIVER_FOLDERS: &[&str] = &[
     "usr/lib/wsl/lib",
     "run/opengl-driver/lib",            // NixOS
@@ -20,22 +21,26 @@ const DRIVER_FOLDERS: &[&str] = &[
     "usr/local/nvidia/lib64",           // Kubernetes device plugins
     "usr/local/nvidia/lib",
     ".singularity.d/libs",      // Apptainer
-    "usr/lib/x86_64-linux-gnu", // mounted into a container whose cache is stale
+    "usr/lib/x86_64-linux-gnu", // a container's ld.so.cache may be older than its mounts
     "usr/lib/aarch64-linux-gnu",
     "usr/lib64",
 ];
 
-/// Where each system keeps runtimes. A `*` stands for any text within a name.
-struct Layout {
+/// Where an operating system keeps runtimes. A `*` stands for any text within a name.
+struct RuntimeLayout {
+    /// The pattern of a runtime's file name.
     file: &'static str,
-    /// The names that the system loader knows runtimes by.
+    /// The names that the system's loader knows runtimes by.
     names: [&'static str; 3],
+    /// The environment variable that lists folders of libraries.
     library_path: &'static str,
+    /// The folders to look in, under a toolkit or a conda environment.
     in_toolkit: &'static [&'static str],
+    /// The folders that NVIDIA's wheels install into, under a Python environment.
     in_python: &'static [&'static str],
 }
 
-const LINUX: Layout = Layout {
+const LINUX: RuntimeLayout = RuntimeLayout {
     file: "libcudart.so*",
     names: ["libcudart.so.13", "libcudart.so.12", "libcudart.so.11.0"],
     library_path: "LD_LIBRARY_PATH",
@@ -43,7 +48,7 @@ const LINUX: Layout = Layout {
     in_python: &["lib*/python*/site-packages/nvidia/cu*/lib"],
 };
 
-const WINDOWS: Layout = Layout {
+const WINDOWS: RuntimeLayout = RuntimeLayout {
     file: "cudart64_*.dll",
     names: ["cudart64_13.dll", "cudart64_12.dll", "cudart64_110.dll"],
     library_path: "PATH",
@@ -54,62 +59,67 @@ const WINDOWS: Layout = Layout {
     ],
 };
 
+/// A file that may be the library.
 #[derive(Debug)]
 pub(crate) struct Candidate {
-    /// From the system loader or already loaded, a bare name is for the loader to resolve.
+    /// With the origins `SystemLoader` and `AlreadyLoaded` this may be a bare name, which the
+    /// system's loader resolves.
     pub(crate) path: PathBuf,
     pub(crate) origin: Origin,
     /// The outcome, where it is known without opening anything.
-    pub(crate) foregone: Option<Outcome>,
+    pub(crate) known_outcome: Option<Outcome>,
 }
 
 impl Candidate {
-    pub(crate) fn new(path: PathBuf, origin: Origin) -> Self {
+    pub(crate) fn new(path: PathBuf, origin: Origin, known_outcome: Option<Outcome>) -> Self {
         Self {
             path,
             origin,
-            foregone: None,
+            known_outcome,
         }
     }
 }
 
+/// The candidates on this machine, in the order in which to try them.
 pub(crate) fn candidates(api: Api) -> Vec<Candidate> {
     let variable = |name: &str| std::env::var_os(name);
-    Machine {
+    CandidateList {
         root: Path::new("/"),
         variable: &variable,
         windows: cfg!(windows),
         list: Vec::new(),
     }
-    .candidates(api)
+    .build(api)
 }
 
-/// What the search depends on, and its result so far.
-struct Machine<'a> {
+/// The candidates so far. The machine is seen only through the other fields, so that a test can
+/// describe any machine.
+struct CandidateList<'a> {
     root: &'a Path,
     variable: &'a dyn Fn(&str) -> Option<OsString>,
     windows: bool,
     list: Vec<Candidate>,
 }
 
-impl Machine<'_> {
-    fn candidates(mut self, api: Api) -> Vec<Candidate> {
+impl CandidateList<'_> {
+    fn build(mut self, api: Api) -> Vec<Candidate> {
         match (self.path_in(api.variable()), api) {
             (Some(file), _) => self.add(file, Origin::Variable(api.variable())),
-            (None, Api::Driver) => self.driver(),
-            (None, Api::Runtime) => self.runtime(),
+            (None, Api::Driver) => self.add_driver_places(),
+            (None, Api::Runtime) => self.add_runtime_places(),
         }
         self.list
     }
 
-    fn driver(&mut self) {
+    fn add_driver_places(&mut self) {
         if self.windows {
             self.add("nvcuda.dll".into(), Origin::AlreadyLoaded);
             return self.add("nvcuda.dll".into(), Origin::SystemLoader);
         }
         self.add("libcuda.so.1".into(), Origin::AlreadyLoaded);
         self.add_mapped("libcuda.so*");
-        let cached = self.cached("libcuda.so*");
+        let cached = self.in_loader_cache("libcuda.so*");
+        // A toolkit's stub is called `libcuda.so`, so that name comes after `libcuda.so.1` anywhere.
         for name in ["libcuda.so.1", "libcuda.so"] {
             let start = self.list.len();
             for folder in self.library_path(name) {
@@ -123,7 +133,8 @@ impl Machine<'_> {
                 self.add(self.root.join(folder).join(name), Origin::UsualPlace);
             }
             if name == "libcuda.so" {
-                // The same folders again: only what is there is news.
+                // These folders were listed for the first name. Listing them again as "not found"
+                // would double the error message, so only the files that exist are kept.
                 let again = self.list.split_off(start).into_iter();
                 self.list.extend(
                     again.filter(|next| next.path == Path::new(name) || exists(&next.path)),
@@ -132,72 +143,66 @@ impl Machine<'_> {
         }
     }
 
-    fn runtime(&mut self) {
+    fn add_runtime_places(&mut self) {
         let layout = self.layout();
-        // Python packages that bundle a runtime put a hash into its name.
+        // Python packages that bundle a runtime put a hash into its name, so the loader does not
+        // know it by any usual name. The memory map shows it.
         self.add_mapped("libcudart*.so*");
         for name in layout.names {
             self.add(name.into(), Origin::AlreadyLoaded);
         }
+        let in_conda = [layout.in_toolkit, layout.in_python].concat();
         for (variable, places) in [
-            ("CUDA_PATH", layout.in_toolkit.to_vec()),
-            ("CUDA_HOME", layout.in_toolkit.to_vec()),
-            ("VIRTUAL_ENV", layout.in_python.to_vec()),
-            (
-                "CONDA_PREFIX",
-                [layout.in_toolkit, layout.in_python].concat(),
-            ),
+            ("CUDA_PATH", layout.in_toolkit),
+            ("CUDA_HOME", layout.in_toolkit),
+            ("VIRTUAL_ENV", layout.in_python),
+            ("CONDA_PREFIX", &in_conda),
         ] {
             if let Some(base) = self.path_in(variable) {
-                self.add_runtimes(&base, &places, Origin::Variable(variable));
+                self.add_runtimes(&base, places, Origin::Variable(variable));
             }
         }
         for folder in self.library_path(layout.file) {
             self.add_runtimes(&folder, &[""], Origin::Variable(layout.library_path));
         }
-        for file in self.cached(layout.file) {
+        for file in self.in_loader_cache(layout.file) {
             self.add(file, Origin::SystemLoader);
         }
         for name in layout.names {
             self.add_by_name(name);
         }
-        let toolkits = match self.windows {
-            true => Vec::from_iter(
-                self.path_in("ProgramFiles")
-                    .map(|base| (base, "NVIDIA GPU Computing Toolkit/CUDA/v*")),
-            ),
-            false => vec![
-                (self.root.into(), "usr/local/cuda*"),
-                (self.root.into(), "opt/cuda*"),
-            ],
-        };
-        for (base, toolkit) in toolkits {
-            let places: Vec<_> = layout
-                .in_toolkit
-                .iter()
-                .map(|place| format!("{toolkit}/{place}"))
-                .collect();
-            self.add_runtimes(
-                &base,
-                &Vec::from_iter(places.iter().map(String::as_str)),
-                Origin::UsualPlace,
-            );
+        if !self.windows {
+            self.add_toolkits(self.root, "usr/local/cuda*");
+            self.add_toolkits(self.root, "opt/cuda*");
+        } else if let Some(base) = self.path_in("ProgramFiles") {
+            self.add_toolkits(&base, "NVIDIA GPU Computing Toolkit/CUDA/v*");
         }
     }
 
-    fn layout(&self) -> &'static Layout {
+    /// Adds the runtimes of the toolkits under `base` that match `pattern`.
+    fn add_toolkits(&mut self, base: &Path, pattern: &str) {
+        let places = self.layout().in_toolkit.iter();
+        let places: Vec<_> = places.map(|place| format!("{pattern}/{place}")).collect();
+        self.add_runtimes(base, &places, Origin::UsualPlace);
+    }
+
+    fn layout(&self) -> &'static RuntimeLayout {
         if self.windows { &WINDOWS } else { &LINUX }
     }
 
-    /// An empty variable counts as unset, or it would stand for the current directory.
+    /// The path in an environment variable. An empty path would lead to the current directory, so an
+    /// empty variable counts as unset.
     fn path_in(&self, variable: &str) -> Option<PathBuf> {
         (self.variable)(variable)
             .filter(|value| !value.is_empty())
             .map(PathBuf::from)
     }
 
-    /// The folders of the library path. An empty entry, as `LD_LIBRARY_PATH=$UNSET:/lib` leaves,
-    /// means the current directory to the loader; here the `files` in it are only recorded.
+    /// The folders of the library path.
+    ///
+    /// `LD_LIBRARY_PATH=$UNSET:/lib` leaves an empty entry by accident, and the system's loader takes
+    /// that for the current directory, where anyone's file may lie. So the `files` there are never
+    /// opened, and are only listed as skipped.
     fn library_path(&mut self, files: &str) -> Vec<PathBuf> {
         let variable = self.layout().library_path;
         let Some(value) = self.path_in(variable) else {
@@ -207,32 +212,29 @@ impl Machine<'_> {
             std::env::split_paths(&value).partition(|entry| entry.as_os_str().is_empty());
         if !empty.is_empty() && !folders.iter().any(|folder| folder == Path::new(".")) {
             for path in expand(Path::new("."), files) {
-                let (origin, foregone) =
-                    (Origin::Variable(variable), Some(Outcome::CurrentDirectory));
-                self.list.push(Candidate {
-                    path,
-                    origin,
-                    foregone,
-                });
+                let skipped = Some(Outcome::CurrentDirectory);
+                self.list
+                    .push(Candidate::new(path, Origin::Variable(variable), skipped));
             }
         }
         folders
     }
 
-    fn cached(&self, pattern: &str) -> Vec<PathBuf> {
-        named(
-            listings::cached(&self.system_file("etc/ld.so.cache")),
-            pattern,
-        )
+    fn in_loader_cache(&self, pattern: &str) -> Vec<PathBuf> {
+        let cache = self.system_file("etc/ld.so.cache");
+        with_file_name(listings::loader_cache_paths(&cache), pattern)
     }
 
+    /// Adds the files in the process's memory map that match `pattern`.
     fn add_mapped(&mut self, pattern: &str) {
         let maps = self.system_file("proc/self/maps");
-        for file in named(listings::mapped(&String::from_utf8_lossy(&maps)), pattern) {
+        let maps = String::from_utf8_lossy(&maps);
+        for file in with_file_name(listings::mapped_files(&maps), pattern) {
             self.add(file, Origin::AlreadyLoaded);
         }
     }
 
+    /// The contents of a file that only Linux has. It is empty if the file cannot be read.
     fn system_file(&self, path: &str) -> Vec<u8> {
         if self.windows {
             Vec::new()
@@ -241,33 +243,32 @@ impl Machine<'_> {
         }
     }
 
-    /// Leaves `name` to the loader, which also knows the program's run path. But not if the loader
-    /// would stop at a file listed already: it may be one that must not be opened.
+    /// Adds a bare name for the system's loader to resolve, since only it knows the program's run path.
+    ///
+    /// The loader opens the first file of that name without our checks, and that file may crash or
+    /// block it. So the name is left out if the loader would find a file that is listed already.
     fn add_by_name(&mut self, name: &str) {
-        let in_its_way = |listed: &Candidate| {
+        let found_by_name = |listed: &Candidate| {
             [Origin::Variable(LINUX.library_path), Origin::SystemLoader].contains(&listed.origin)
                 && listed.path.ends_with(name)
                 && exists(&listed.path)
         };
-        if !self.list.iter().any(in_its_way) {
+        if !self.list.iter().any(found_by_name) {
             self.add(name.into(), Origin::SystemLoader);
         }
     }
 
-    /// Adds the runtimes in `places` under `base`, or a note that there are none.
-    fn add_runtimes(&mut self, base: &Path, places: &[&str], origin: Origin) {
+    /// Adds the runtimes in `places` under `base`, or an entry that tells the user there are none.
+    fn add_runtimes(&mut self, base: &Path, places: &[impl AsRef<str>], origin: Origin) {
         let file = self.layout().file;
         let files: Vec<_> = places
             .iter()
-            .flat_map(|place| expand(base, &format!("{place}/{file}")))
+            .flat_map(|place| expand(base, &format!("{}/{file}", place.as_ref())))
             .collect();
         if files.is_empty() {
-            let path = base.join(places[0]).join(file);
-            self.list.push(Candidate {
-                path,
-                origin,
-                foregone: Some(Outcome::NotFound),
-            });
+            let path = base.join(places[0].as_ref()).join(file);
+            self.list
+                .push(Candidate::new(path, origin, Some(Outcome::NotFound)));
         }
         for file in files {
             self.add(file, origin);
@@ -275,12 +276,9 @@ impl Machine<'_> {
     }
 
     fn add(&mut self, path: PathBuf, origin: Origin) {
-        if !self
-            .list
-            .iter()
-            .any(|listed| listed.path == path && listed.origin == origin)
-        {
-            self.list.push(Candidate::new(path, origin));
+        let same = |listed: &Candidate| listed.path == path && listed.origin == origin;
+        if !self.list.iter().any(same) {
+            self.list.push(Candidate::new(path, origin, None));
         }
     }
 }

@@ -14,13 +14,13 @@ fn found(api: Api, windows: bool, files: &[&str], variables: &[(&str, &str)]) ->
         let (_, value) = variables.iter().find(|(key, _)| *key == name)?;
         Some(value.replace('@', root.to_str().unwrap()).into())
     };
-    let list = Machine {
+    let list = CandidateList {
         root,
         variable: &variable,
         windows,
         list: Vec::new(),
     }
-    .candidates(api);
+    .build(api);
     let existing = list.iter().filter(|candidate| exists(&candidate.path));
     existing
         .map(|candidate| {
@@ -106,13 +106,13 @@ fn empty_variables_lead_nowhere() {
     for api in [Api::Driver, Api::Runtime] {
         let list = |value: Option<&str>| {
             let variable = |_: &str| value.map(OsString::from);
-            let machine = Machine {
+            let machine = CandidateList {
                 root: Path::new("/"),
                 variable: &variable,
                 windows: false,
                 list: Vec::new(),
             };
-            format!("{:?}", machine.candidates(api))
+            format!("{:?}", machine.build(api))
         };
         assert_eq!(list(Some("")), list(None));
     }
@@ -140,17 +140,17 @@ fn the_loader_cache_reads_back_and_damage_invents_nothing() {
             .collect();
         let mut file = vec![7; random.usize(..3) * 12];
         file.extend(loader_cache(&paths));
-        assert_eq!(listings::cached(&file), paths);
+        assert_eq!(listings::loader_cache_paths(&file), paths);
 
         file.truncate(random.usize(1..=file.len()));
         assert!(
-            listings::cached(&file)
+            listings::loader_cache_paths(&file)
                 .iter()
                 .all(|path| paths.iter().any(|known| known == path))
         );
         let damaged = random.usize(..file.len());
         file[damaged] = random.u8(..);
-        assert!(listings::cached(&file).len() <= paths.len());
+        assert!(listings::loader_cache_paths(&file).len() <= paths.len());
     }
 }
 
@@ -168,13 +168,13 @@ fn cached_drivers_keep_the_loaders_order() {
         loader_cache(&paths.map(String::from)),
     )
     .unwrap();
-    let machine = Machine {
+    let machine = CandidateList {
         root: tree.path(),
         variable: &|_| None,
         windows: false,
         list: Vec::new(),
     };
-    let list = machine.candidates(Api::Driver);
+    let list = machine.build(Api::Driver);
     let from_loader = list
         .iter()
         .filter(|candidate| candidate.origin == Origin::SystemLoader);
@@ -191,7 +191,20 @@ fn cached_drivers_keep_the_loaders_order() {
 fn mapped_files_keep_their_spaces() {
     let maps = "1-2 r--p 0 08:01 5   /a b/libcudart-9f.so.12\n2-3 r-xp 0 08:01 5   /a b/libcudart-9f.so.12\n\
                 3-4 rw-p 0 00:00 0\n4-5 rw-p 0 00:00 0   [heap]\n";
-    assert_eq!(listings::mapped(maps), ["/a b/libcudart-9f.so.12"]);
+    assert_eq!(listings::mapped_files(maps), ["/a b/libcudart-9f.so.12"]);
+}
+
+#[test]
+fn a_damaged_line_of_the_memory_map_hides_no_later_file() {
+    let mut random = fastrand::Rng::with_seed(4);
+    for _ in 0..500 {
+        let line = "1-2 r--p 0 08:01 5   /é/a b (deleted)".chars();
+        let damaged: String = line.filter(|_| random.u8(..4) > 0).collect();
+        let maps = format!("{damaged}\n2-3 r-xp 0 08:01 6   /lib/libcuda.so.1\n");
+        let files = listings::mapped_files(&maps);
+        assert_eq!(files.last(), Some(&"/lib/libcuda.so.1"));
+        assert_eq!(files.len(), 1 + usize::from(damaged.contains('/')));
+    }
 }
 
 #[test]
@@ -204,13 +217,13 @@ fn a_star_matches_any_text_and_nothing_else_does() {
     };
     for _ in 0..2000 {
         let [a, b, c, x, y] = std::array::from_fn(|_| word());
-        assert!(pattern::matches(
+        assert!(glob::matches(
             &format!("{a}*{b}*{c}"),
             &format!("{a}{x}{b}{y}{c}")
         ));
         let fits = x.strip_prefix(&a).is_some_and(|rest| rest.ends_with(&b));
         assert_eq!(
-            pattern::matches(&format!("{a}*{b}"), &x),
+            glob::matches(&format!("{a}*{b}"), &x),
             fits,
             "{a}*{b} on {x}"
         );

@@ -3,13 +3,13 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// True for a broken link too.
+/// Whether anything is at `path`. A broken link counts, so that the user is told about it.
 pub(super) fn exists(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
 
 /// Those of `paths` whose file name matches `pattern`.
-pub(super) fn named(paths: Vec<&str>, pattern: &str) -> Vec<PathBuf> {
+pub(super) fn with_file_name(paths: Vec<&str>, pattern: &str) -> Vec<PathBuf> {
     let wanted = |path: &&str| matches(pattern, path.rsplit('/').next().unwrap_or(path));
     paths
         .into_iter()
@@ -29,17 +29,16 @@ pub(super) fn expand(base: &Path, pattern: &str) -> Vec<PathBuf> {
             }
             for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
                 if matches(part, &entry.file_name().to_string_lossy()) {
-                    found.insert(
-                        found.partition_point(|other| *other < entry.path()),
-                        entry.path(),
-                    );
+                    found.push(entry.path());
                 }
             }
         }
     }
+    found.sort();
     found
 }
 
+/// Whether the whole of `name` matches `pattern`.
 pub(super) fn matches(pattern: &str, name: &str) -> bool {
     let Some((prefix, rest)) = pattern.split_once('*') else {
         return pattern == name;

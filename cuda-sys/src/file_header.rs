@@ -1,10 +1,13 @@
-//! A look at a file before the loader gets it. The loader blocks on a pipe, crashes on a truncated
-//! library, and reports one for another processor as missing.
+//! Checks a file's header before the system's loader gets the file. The loader blocks on a pipe,
+//! crashes on a truncated library, and reports a library for another processor as missing.
 
-use crate::Outcome;
+use crate::attempt::Outcome;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
+
+/// How much of a file is read. Linkers put the headers first, and this holds 72 ELF segment headers.
+const HEAD_BYTES: u64 = 4096;
 
 /// The absolute path of the file behind `path`, if it looks like a library for this machine.
 pub(crate) fn check(path: &Path) -> Result<PathBuf, Outcome> {
@@ -21,7 +24,7 @@ pub(crate) fn check(path: &Path) -> Result<PathBuf, Outcome> {
     }
     let mut head = Vec::new();
     File::open(&real)
-        .and_then(|file| file.take(4096).read_to_end(&mut head))
+        .and_then(|file| file.take(HEAD_BYTES).read_to_end(&mut head))
         .map_err(unreadable)?;
     if head.is_empty() {
         return Err(Outcome::Empty);
@@ -39,42 +42,47 @@ pub(crate) fn check(path: &Path) -> Result<PathBuf, Outcome> {
 }
 
 /// The little-endian number of `size` bytes at `offset`.
-pub(crate) fn number(bytes: &[u8], offset: u64, size: usize) -> Option<u64> {
+pub(crate) fn read_le(bytes: &[u8], offset: u64, size: usize) -> Option<u64> {
     let mut value = [0; 8];
     value[..size].copy_from_slice(bytes.get(offset as usize..)?.get(..size)?);
     Some(u64::from_le_bytes(value))
 }
 
-/// `None` unless `head` starts an ELF file whose segments lie within its `length`.
-fn elf_is_native(head: &[u8], length: u64) -> Option<bool> {
+/// Whether `head` starts an ELF file for this machine. Gives `None` if it is no ELF file, or if its
+/// segments do not lie within the `length` of the file. The offsets are those of `man 5 elf`.
+pub(crate) fn elf_is_native(head: &[u8], length: u64) -> Option<bool> {
     const CLASS_64: u8 = 2;
     const SEGMENT_ENTRY: u64 = 56;
     let class = *head.strip_prefix(b"\x7fELF")?.first()?;
-    let machine = number(head, 18, 2)?;
+    let machine = read_le(head, 18, 2)?;
+    // These are EM_X86_64 and EM_AARCH64.
     let foreign = cfg!(target_arch = "x86_64") && machine != 62
         || cfg!(target_arch = "aarch64") && machine != 183;
     if class != CLASS_64 || foreign {
         return Some(false);
     }
-    let (table, count) = (number(head, 32, 8)?, number(head, 56, 2)?);
+    // The table of segments is at `e_phoff`, and has `e_phnum` entries.
+    let (table, count) = (read_le(head, 32, 8)?, read_le(head, 56, 2)?);
     let mut end = table.checked_add(count * SEGMENT_ENTRY)?;
     for index in 0..count {
         let Some(entry) = head.get((table + index * SEGMENT_ENTRY) as usize..) else {
             break;
         };
-        if let (Some(offset), Some(size @ 1..)) = (number(entry, 8, 8), number(entry, 32, 8)) {
+        // A segment takes `p_filesz` bytes of the file, from `p_offset`.
+        if let (Some(offset), Some(size @ 1..)) = (read_le(entry, 8, 8), read_le(entry, 32, 8)) {
             end = end.max(offset.checked_add(size)?);
         }
     }
     (end <= length).then_some(true)
 }
 
-/// `None` unless `head` starts a Windows image.
-fn pe_is_native(head: &[u8]) -> Option<bool> {
+/// Whether `head` starts a 64-bit Windows image. Gives `None` if it is no Windows image.
+pub(crate) fn pe_is_native(head: &[u8]) -> Option<bool> {
     const MAGIC_64: u64 = 0x20b;
-    let header = head.get(number(head, 60, 4)? as usize..)?;
+    // The DOS header points to the PE header, which has the magic number 24 bytes in.
+    let header = head.get(read_le(head, 60, 4)? as usize..)?;
     (head.starts_with(b"MZ") && header.starts_with(b"PE\0\0"))
-        .then_some(number(header, 24, 2)? == MAGIC_64)
+        .then_some(read_le(header, 24, 2)? == MAGIC_64)
 }
 
 #[cfg(test)]
