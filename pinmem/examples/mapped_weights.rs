@@ -54,7 +54,9 @@ fn main() -> Result<(), BoxError> {
 
     for (number, (tensor, gpu)) in tensors(&map)?.into_iter().zip(&weights).enumerate() {
         // As bits, since a NaN does not equal itself.
-        if bytemuck::cast_slice::<f32, u32>(&gpu.to_vec()?) != bytemuck::cast_slice(tensor) {
+        if bytemuck::cast_slice::<f32, u32>(&gpu.to_vec()?)
+            != bytemuck::cast_slice::<f32, u32>(tensor)
+        {
             return Err(format!("tensor {number} on the GPU differs from the file's").into());
         }
     }

@@ -6,13 +6,23 @@ use std::sync::Arc;
 use cuda_sys::driver::CUcontext;
 use cuda_sys::{Driver, Runtime};
 
-use crate::api::{self, Capabilities, Context, Current, KeepAlive};
-use crate::{Error, ErrorKind, Result};
+use crate::api::{self, Capabilities, Context, Current, KeepAlive, WaitMode};
+use crate::error::{Error, ErrorKind, Result};
 
 /// A GPU, through its primary context: the one that the CUDA runtime, PyTorch and cudarc use.
 ///
 /// Clones share the context, and everything made from a device keeps it alive. Every call works
 /// from any thread and leaves that thread's current context as it was.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// use pinmem::Device;
+///
+/// let device = Device::new(0)?;
+/// println!("{} has {} copy engines", device.name(), device.capabilities().copy_engines);
+/// assert_eq!(device, Device::new(0)?);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Device {
     pub(crate) context: Arc<Context>,
@@ -20,12 +30,42 @@ pub struct Device {
 
 impl Device {
     /// Opens GPU `index`, loading and starting the driver if need be.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// use pinmem::{Device, ErrorKind};
+    ///
+    /// assert_eq!(Device::new(0)?.index(), 0);
+    /// assert_eq!(Device::new(99).unwrap_err().kind(), ErrorKind::NoDevice);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`Unavailable`](crate::ErrorKind::Unavailable) if the driver is missing or does not start.
+    ///   `pinmem-cli probe` says why.
+    /// - [`NoDevice`](crate::ErrorKind::NoDevice) if CUDA sees no such GPU.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the GPU has no room for a context.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
     #[doc(alias("cuDevicePrimaryCtxRetain", "cudaSetDevice"))]
     pub fn new(index: usize) -> Result<Self> {
         DeviceOptions::new().open(index)
     }
 
-    /// How many GPUs CUDA sees. A machine with none gives an error that says so.
+    /// How many GPUs CUDA sees, which is at least one.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// for index in 0..pinmem::Device::count()? {
+    ///     assert_eq!(pinmem::Device::new(index)?.index(), index);
+    /// }
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`Unavailable`](crate::ErrorKind::Unavailable) if the driver is missing or does not start.
+    ///   `pinmem-cli probe` says why.
+    /// - [`NoDevice`](crate::ErrorKind::NoDevice) if CUDA sees no GPU.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
     #[doc(alias("cuDeviceGetCount", "cudaGetDeviceCount"))]
     pub fn count() -> Result<usize> {
         DeviceOptions::new().count()
@@ -51,10 +91,47 @@ impl Device {
         self.context.device.numa_node
     }
 
-    /// Waits for all work in the context. CUDA does not allow this during any graph capture.
+    /// Waits for all work in the context, that of other libraries included. To wait for less, use
+    /// [`Stream::synchronize`](crate::Stream::synchronize).
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let transfer = stream.upload(&[1u8, 2], DeviceBuffer::zeroed(&device, 2)?)?;
+    /// device.synchronize()?;
+    /// assert!(transfer.is_done()?);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`Capturing`](crate::ErrorKind::Capturing) if any stream of the context is capturing a
+    ///   graph. That capture is then ruined.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
     #[doc(alias("cuCtxSynchronize", "cudaDeviceSynchronize"))]
     pub fn synchronize(&self) -> Result<()> {
         self.enter()?.synchronize()
+    }
+
+    /// Sets how threads wait for work of this handle and its clones, from now on.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// use pinmem::{Device, WaitMode};
+    ///
+    /// let device = Device::new(0)?;
+    /// device.set_wait_mode(WaitMode::Sleep);
+    /// assert_eq!(device.clone().wait_mode(), WaitMode::Sleep);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn set_wait_mode(&self, mode: WaitMode) {
+        self.context.set_wait_mode(mode);
+    }
+
+    /// How threads wait for its work.
+    pub fn wait_mode(&self) -> WaitMode {
+        self.context.wait_mode()
     }
 
     /// The driver library, for calls of your own.
@@ -68,6 +145,20 @@ impl Device {
     }
 
     /// Runs `f` with the context current, for calls of your own.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// let device = pinmem::Device::new(0)?;
+    /// let (mut free, mut total) = (0, 0);
+    /// // SAFETY: the out-pointers are valid.
+    /// let ask = || unsafe { device.driver().cuMemGetInfo_v2(&mut free, &mut total) };
+    /// device.with_context(ask)??.result()?;
+    /// assert!(free <= total && total > 0);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Only [the common errors](crate#errors-that-any-call-can-give). `f` has then not run.
     pub fn with_context<R>(&self, f: impl FnOnce() -> R) -> Result<R> {
         let _current = self.enter()?;
         Ok(f())
@@ -88,8 +179,15 @@ impl Device {
             };
             return Err(Error::new(ErrorKind::WrongDevice, message));
         }
+        self.check_not_reset(other)
+    }
+
+    /// Checks that this device's context has not been reset, before something of its own is used
+    /// with `other`. After a reset, the old addresses and handles may be someone else's. Entering
+    /// `other` checks only `other`, which may have been opened since, even on the same GPU.
+    #[inline]
+    pub(crate) fn check_not_reset(&self, other: &Self) -> Result<()> {
         if !Arc::ptr_eq(&self.context, &other.context) {
-            // The same handle may since have been reset and opened again.
             self.enter()?;
         }
         Ok(())
@@ -115,6 +213,16 @@ impl fmt::Debug for Device {
 }
 
 /// Opens a [`Device`] with libraries of your choice, or adopts another library's context.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// use pinmem::{DeviceOptions, cuda_sys::Driver};
+///
+/// let driver = Driver::load()?; // or `Driver::load_from` a file of your choice
+/// let device = DeviceOptions::new().driver(driver).open(0)?;
+/// assert_eq!(device.driver(), driver);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct DeviceOptions {
@@ -141,11 +249,17 @@ impl DeviceOptions {
     }
 
     /// How many GPUs the driver sees.
+    ///
+    /// # Errors
+    /// As for [`Device::count`].
     pub fn count(&self) -> Result<usize> {
         api::count(api::init(self.driver)?)
     }
 
     /// Opens GPU `index`.
+    ///
+    /// # Errors
+    /// As for [`Device::new`].
     pub fn open(&self, index: usize) -> Result<Device> {
         let context = Context::primary(api::init(self.driver)?, self.runtime, index)?;
         Ok(Device {
@@ -154,6 +268,21 @@ impl DeviceOptions {
     }
 
     /// Works in a context that another library owns. pinmem never destroys it.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let theirs = pinmem::Device::new(0)?;
+    /// // SAFETY: `theirs` keeps the context alive for longer than we use it.
+    /// let ours = unsafe { pinmem::DeviceOptions::new().adopt(theirs.as_raw()) }?;
+    /// assert_eq!(ours, theirs);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`Unavailable`](crate::ErrorKind::Unavailable) if the driver is missing or does not start.
+    ///   `pinmem-cli probe` says why.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `context` is null.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
     ///
     /// # Safety
     /// `context` belongs to the driver library in use, and is not destroyed while the device or

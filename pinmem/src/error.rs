@@ -9,6 +9,20 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub type BoxError = Box<dyn error::Error + Send + Sync>;
 
 /// What went wrong, for a program to act on.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// use pinmem::{Device, ErrorKind};
+///
+/// let device = match Device::new(7) {
+///     Ok(device) => Some(device),
+///     // This program can do without a GPU.
+///     Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::NoDevice) => None,
+///     Err(error) => return Err(error),
+/// };
+/// assert!(device.is_none());
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -46,25 +60,54 @@ pub enum ErrorKind {
     Cuda,
     /// An error of the application's own, from [`Error::other`].
     Other,
+    /// A checkpoint is truncated or inconsistent.
+    InvalidData,
+    /// The observer given to [`watch_pinning`](crate::watch_pinning) cancelled the pinning.
+    Cancelled,
 }
 
 /// A failure, with its kind, the call that failed and the raw status code.
 ///
 /// Its text names the cause and, where there is one, the fix.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # use pinmem::*;
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let error = DeviceBuffer::<u8>::zeroed(&device, 1 << 50).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+/// assert_eq!(error.code(), Some(2));
+/// assert!(error.to_string().starts_with(error.problem()));
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 pub struct Error(Box<Inner>);
 
 struct Inner {
     kind: ErrorKind,
     message: String,
+    /// The general fix, kept apart so that it stays last and a better one can replace it.
+    advice: Option<&'static str>,
     call: Option<&'static str>,
     code: Option<i32>,
     offset: Option<usize>,
+    piece: Option<usize>,
     source: Option<BoxError>,
 }
 
 impl Error {
     /// Wraps an error of your own, so that `?` can carry it out of a closure such as a
     /// [`scope`](crate::Stream::scope)'s. [`get_ref`](Self::get_ref) gives it back.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let parsed = stream.scope(|_| "ten".parse::<u32>().map_err(Error::other));
+    /// assert!(parsed.unwrap_err().get_ref().unwrap().is::<std::num::ParseIntError>());
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
     pub fn other(cause: impl Into<BoxError>) -> Self {
         let cause = cause.into();
         Self::new(ErrorKind::Other, cause.to_string()).caused_by(cause)
@@ -73,6 +116,12 @@ impl Error {
     /// The category of the failure.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    /// The error's text without its closing general advice, such as to run `pinmem-cli probe`.
+    /// It is for programs that give advice of their own.
+    pub fn problem(&self) -> &str {
+        &self.0.message
     }
 
     /// The CUDA or system call that failed, such as `"cuMemHostAlloc"`.
@@ -86,9 +135,40 @@ impl Error {
         self.0.code
     }
 
-    /// For a staged transfer, how many bytes into the data the failure lies.
+    /// For a staged transfer, where to resume: every byte before this offset has arrived, and
+    /// later ones may have. It counts bytes, so it can lie inside an element. `None` means that the
+    /// transfer was refused before anything moved.
+    ///
+    /// - For a plan, it counts within the [`piece`](Self::piece), and all earlier pieces have arrived.
+    /// - When a file, reader or writer fails, pinmem first delivers everything before that place.
+    ///   So a reader has given exactly this many bytes, and can carry on from where it is.
+    /// - After a CUDA failure, a reader may have been read beyond the offset.
+    /// - A writer is flushed after a failure too. If the flush fails, there is no telling what left
+    ///   the writer's buffer, and the offset is 0.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # #[cfg(feature = "staging")] {
+    /// use pinmem::{Device, DeviceBuffer, Stager, Stream};
+    ///
+    /// let device = Device::new(0)?;
+    /// let (stream, mut stager) = (Stream::new(&device)?, Stager::new(&device));
+    /// let mut gpu = DeviceBuffer::<u8>::zeroed(&device, 6)?;
+    ///
+    /// let error = stager.upload_reader(&stream, &b"pinm"[..], &mut gpu).unwrap_err();
+    /// let rest = gpu.slice_mut(error.offset().unwrap()..)?;
+    /// stager.upload_reader(&stream, &b"em"[..], rest)?;
+    /// assert_eq!(gpu.to_vec()?, b"pinmem");
+    /// # }
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
     pub fn offset(&self) -> Option<usize> {
         self.0.offset
+    }
+
+    /// For work on many pieces, the index of the piece that was refused or failed.
+    pub fn piece(&self) -> Option<usize> {
+        self.0.piece
     }
 
     /// The error that this one wraps: an `io::Error`, or one of your own. As with `io::Error`, its
@@ -102,9 +182,11 @@ impl Error {
         Self(Box::new(Inner {
             kind,
             message: message.into(),
+            advice: None,
             call: None,
             code: None,
             offset: None,
+            piece: None,
             source: None,
         }))
     }
@@ -143,6 +225,28 @@ impl Error {
         self
     }
 
+    /// Says which of many pieces it concerns.
+    pub(crate) fn in_piece(mut self, index: usize) -> Self {
+        self.0.message = format!("piece {index}: {}", self.0.message);
+        self.0.piece = Some(index);
+        self
+    }
+
+    /// Says which file or tensor it concerns. A checkpoint moves whole or not at all, so there is no
+    /// place to resume from.
+    #[cfg(feature = "safetensors")]
+    pub(crate) fn within(mut self, place: impl fmt::Display) -> Self {
+        self.0.message = format!("{place}: {}", self.0.message);
+        self.0.offset = None;
+        self
+    }
+
+    /// Sets the general advice that ends the text, in place of any earlier one.
+    pub(crate) fn advise(mut self, advice: &'static str) -> Self {
+        self.0.advice = Some(advice);
+        self
+    }
+
     /// Appends an explanation or a fix.
     pub(crate) fn note(mut self, note: impl fmt::Display) -> Self {
         self.0.message = format!("{}; {note}", self.0.message);
@@ -152,6 +256,11 @@ impl Error {
     #[cfg(feature = "staging")]
     pub(crate) fn at(mut self, offset: usize, total: usize) -> Self {
         self.0.message = format!("at byte {offset} of {total}: {}", self.0.message);
+        self.resume_from(offset)
+    }
+
+    #[cfg(feature = "staging")]
+    pub(crate) fn resume_from(mut self, offset: usize) -> Self {
         self.0.offset = Some(offset);
         self
     }
@@ -159,14 +268,15 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.message)
+        f.write_str(&self.0.message)?;
+        self.0.advice.map_or(Ok(()), |fix| write!(f, "; {fix}"))
     }
 }
 
 /// Readable as it stands, since this is what `main` and `unwrap` print.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {}", self.0.kind, self.0.message)
+        write!(f, "{:?}: {self}", self.0.kind)
     }
 }
 
@@ -190,6 +300,7 @@ impl From<Error> for io::Error {
         let kind = match error.kind() {
             ErrorKind::OutOfMemory => io::ErrorKind::OutOfMemory,
             ErrorKind::InvalidInput | ErrorKind::LengthMismatch => io::ErrorKind::InvalidInput,
+            ErrorKind::InvalidData => io::ErrorKind::InvalidData,
             ErrorKind::Unsupported => io::ErrorKind::Unsupported,
             _ => cause.map_or(io::ErrorKind::Other, io::Error::kind),
         };
@@ -200,6 +311,18 @@ impl From<Error> for io::Error {
 /// An [`Error`] from a call that took ownership of something, with that value handed back.
 ///
 /// `?` turns it into an [`Error`], a boxed error or an `anyhow::Error`.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # use pinmem::*;
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let (host, gpu) = (PinnedBuffer::<u8>::zeroed(&device, 3)?, DeviceBuffer::zeroed(&device, 4)?);
+/// let (error, (host, gpu)) = stream.upload(host, gpu).unwrap_err().into_parts();
+/// assert_eq!(error.kind(), ErrorKind::LengthMismatch);
+/// stream.upload(host, Part::new(gpu, ..3))?.wait()?;
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 pub struct Rejected<T> {
     error: Error,
     value: Box<T>,

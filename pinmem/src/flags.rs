@@ -3,6 +3,16 @@
 
 bitflags::bitflags! {
     /// How memory is pinned. The default is `PORTABLE | MAPPED`.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// use pinmem::{AllocFlags, AllocOptions, PinnedMemory};
+    ///
+    /// let buffer = AllocOptions::new().flags(AllocFlags::MAPPED).zeroed::<u8>(&device, 64)?;
+    /// assert!(!buffer.flags().contains(AllocFlags::PORTABLE));
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
     pub struct AllocFlags: u32 {
         /// Usable with every device, not just the one that pinned it.
@@ -18,6 +28,16 @@ bitflags::bitflags! {
     }
 
     /// How existing memory is registered. The default is `PORTABLE | MAPPED`.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// use pinmem::{AllocFlags, PinnedMemory, RegisterFlags, RegisterOptions};
+    ///
+    /// let options = RegisterOptions::new().flags(RegisterFlags::PORTABLE);
+    /// assert_eq!(options.register(&device, vec![0u8; 64])?.flags(), AllocFlags::PORTABLE);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
     pub struct RegisterFlags: u32 {
         /// Usable with every device, not just the one that registered it.
@@ -51,7 +71,7 @@ impl Default for RegisterFlags {
 }
 
 impl AllocFlags {
-    /// The flags that mean the same to both kinds of pinning.
+    /// The flags that mean the same to allocation and to registration.
     const SHARED: u32 = Self::PORTABLE.bits() | Self::MAPPED.bits();
 
     pub(crate) fn for_registration(self) -> RegisterFlags {
@@ -63,7 +83,18 @@ impl AllocFlags {
     }
 }
 
-/// Which of CUDA's two APIs makes a call.
+/// Which of CUDA's two APIs makes a call. Both give the same memory, so choose the runtime only if
+/// other code expects it.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # let device = pinmem::Device::new(0)?;
+/// use pinmem::{Api, Origin, PinnedMemory, Registered};
+///
+/// let pinned = Registered::new(&device, vec![0u8; 64])?;
+/// assert_eq!(pinned.origin(), Some(Origin::Registered(Api::Driver)));
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Api {
@@ -75,12 +106,23 @@ pub enum Api {
 }
 
 /// How a buffer is allocated.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # let device = pinmem::Device::new(0)?;
+/// use pinmem::{AllocOptions, Method, Origin, PinnedMemory};
+///
+/// let small = AllocOptions::new().method(Method::Pages).zeroed::<u8>(&device, 64)?;
+/// assert_eq!(small.origin(), Some(Origin::Pages));
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Method {
     /// [`Pages`](Self::Pages) from 2 MiB up, or when huge pages or a NUMA node are asked for.
-    /// [`Driver`](Self::Driver) for smaller sizes, for write-combined memory and where
-    /// registration is unsupported.
+    /// [`Driver`](Self::Driver) for smaller sizes, for write-combined memory, on a GPU that lacks
+    /// or refuses registration, and where only `cuMemHostAlloc` gives kernels the host's address,
+    /// as under WSL.
     #[default]
     Auto,
     /// `cuMemHostAlloc`.
@@ -95,6 +137,16 @@ pub enum Method {
 }
 
 /// Which pages back a [`Method::Pages`] allocation. Linux only; elsewhere pages are ordinary.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # let device = pinmem::Device::new(0)?;
+/// use pinmem::{AllocOptions, HugePages, Origin, PinnedMemory};
+///
+/// let buffer = AllocOptions::new().huge_pages(HugePages::Off).zeroed::<u8>(&device, 64)?;
+/// assert_eq!(buffer.origin(), Some(Origin::Pages));
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum HugePages {
@@ -103,11 +155,24 @@ pub enum HugePages {
     /// Transparent huge pages, where the system allows them.
     #[default]
     Transparent,
-    /// Pages from the reserved hugetlb pool. Fails if the pool is too small.
+    /// Pages from the reserved hugetlb pool. Allocation gives an error if that pool, or the
+    /// cgroup's share of it, is too small.
     Hugetlb,
 }
 
 /// How pinmem pinned a range.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # let device = pinmem::Device::new(0)?;
+/// use pinmem::{Api, Origin, PinnedBuffer, PinnedMemory};
+///
+/// let small = PinnedBuffer::<u8>::zeroed(&device, 64)?;
+/// let large = PinnedBuffer::<u8>::zeroed(&device, 2 << 20)?;
+/// assert_eq!(small.origin(), Some(Origin::Allocated(Api::Driver)));
+/// assert_eq!(large.origin(), Some(Origin::Pages));
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Origin {

@@ -3,7 +3,8 @@
 //! Safe code cannot read, change, free or recycle memory that the GPU may still touch. CUDA is
 //! loaded at run time, so a build needs no toolkit.
 //!
-//! ```no_run
+//! ```
+//! # cuda_sim::restart_on_simulator();
 //! use pinmem::{Device, DeviceBuffer, PinnedBuffer, Stream};
 //!
 //! let device = Device::new(0)?;
@@ -26,8 +27,13 @@
 //! |---|---|
 //! | Pin new memory | [`PinnedBuffer`], [`AllocOptions`] |
 //! | Pin memory that you have | [`Registered`], [`RegisterOptions`] |
+//! | Pin gigabytes while the GPU is in use | [`AllocOptions::in_pieces`], [`watch_pinning`] |
 //! | Copy, or lend memory to a kernel | [`Stream`] |
 //! | Ask whether memory is pinned | [`Device::pointer_info`] |
+#![cfg_attr(
+    feature = "batch",
+    doc = "| Copy many pieces, or strided rows, in one call | [`Pieces`], [`Rows`] |"
+)]
 #![cfg_attr(feature = "pool", doc = "| Get pinned buffers often | [`Pool`] |")]
 #![cfg_attr(
     feature = "staging",
@@ -39,28 +45,35 @@
 )]
 //!
 //! # Features
-//! `pool`, `staging` and `arena` are on by default. These are not:
+//! `pool`, `batch`, `staging`, `arena`, `device-pool` and `foreign` are on by default. These are not:
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `async` | `.await` on an owned [`Transfer`] |
-//! | `bytes` | `bytes::Bytes` from a [`PinnedBuffer`], without a copy |
+//! | `async` | `.await` on an owned [`Transfer`], an [`Event`] or a lease |
+//! | `bytes` | `bytes::Bytes` from a [`PinnedBuffer`] without a copy, and as the source of an upload |
 //! | `cudarc` | Copies on cudarc's streams and to its slices; see `Stream::from_cudarc` |
 //! | `memmap2` | Registration of `Mmap` and `MmapMut` |
+//! | `safetensors` | Loading and saving checkpoints, in the module of that name |
 //!
-//! # What safety assumes
-//! - Nobody resets the primary context (`cudaDeviceReset`) under a live buffer that CUDA allocated.
-//! - A forked child leaves the contents of buffers alone.
-//! - Other crates wait, successfully, for their own copies from our buffers.
-//! - Nobody begins a graph capture on a stream during one of our calls on that stream.
+//! # Errors that any call can give
+//! Each function lists the [`ErrorKind`]s that are its own. Any that calls CUDA can also give these,
+//! which the lists call *the common errors*:
 //!
-//! # The one abort
-//! Borrowed memory cannot be leaked. If a call must wait for the GPU before it hands memory back,
-//! and every way of waiting fails while the context still lives, it aborts the process.
+//! | Kind | When |
+//! |---|---|
+//! | [`ContextLost`](ErrorKind::ContextLost) | The context was reset, shut down or ended by a fault |
+//! | [`Forked`](ErrorKind::Forked) | The process is a child, forked after CUDA had started |
+//! | [`Cuda`](ErrorKind::Cuda) | CUDA failed in a way that has no kind of its own |
+//!
+#![doc = include_str!("../assumptions.md")]
+#![deny(clippy::missing_errors_doc, clippy::missing_panics_doc)]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod api;
 #[cfg(feature = "arena")]
 mod arena;
+#[cfg(feature = "batch")]
+mod batch;
 mod device;
 mod error;
 mod flags;
@@ -71,14 +84,15 @@ mod misuse;
 mod os;
 #[cfg(feature = "pool")]
 mod pool;
+#[cfg(feature = "safetensors")]
+pub mod safetensors;
 mod size;
 #[cfg(feature = "staging")]
 mod staging;
+mod sync;
 mod transfer;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-pub use api::{Capabilities, MemoryKind};
+pub use api::{Capabilities, MemoryKind, WaitMode};
 #[cfg(feature = "arena")]
 pub use arena::{AnyLink, Arena, Link, SliceLink};
 pub use bytemuck::{self, Pod};
@@ -86,24 +100,31 @@ pub use cuda_sys;
 pub use device::{Device, DeviceOptions};
 pub use error::{BoxError, Error, ErrorKind, Rejected, Result};
 pub use flags::{AllocFlags, Api, HugePages, Method, Origin, RegisterFlags};
+#[cfg(feature = "foreign")]
+pub use interop::foreign::{ForeignDevice, ForeignHost};
 pub use memory::{
-    AllocOptions, DeviceBuffer, DeviceSlice, DeviceSliceMut, Owner, PinnedBuffer, PinnedMemory,
-    PointerInfo, RawRegistration, RegisterOptions, Registered, RegisteredReadOnly,
-    WriteCombinedBuffer,
+    AllocOptions, DeviceBuffer, DeviceSlice, DeviceSliceMut, Owner, PinProgress, PinnedBuffer,
+    PinnedMemory, PointerInfo, RawRegistration, RegisterOptions, Registered, RegisteredReadOnly,
+    WriteCombinedBuffer, watch_pinning,
 };
 pub use os::limits::MemoryLimits;
 #[cfg(feature = "pool")]
-pub use pool::{Pool, PoolOptions, PoolStats};
+pub use pool::{GrowableBuffer, Pool, PoolOptions, PoolStats};
 #[cfg(feature = "staging")]
-pub use staging::{Progress, Stager, StagerOptions};
-#[cfg(feature = "async")]
-pub use transfer::TransferFuture;
+pub use staging::{Progress, Stager, StagerOptions, StagingPlan};
 pub use transfer::{
     Buffers, DeviceDest, DeviceSource, Endpoint, Event, HostDest, HostSource, KernelArg, Part,
     Scope, Stream, Transfer,
 };
+#[cfg(feature = "async")]
+pub use transfer::{EventFuture, TransferFuture};
+#[cfg(feature = "batch")]
+pub use transfer::{Pieces, Rows};
 
-/// Locks a mutex whose data no panic can leave half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// What `pinmem-cli` shares with this crate, so that the two cannot disagree. It is no part of the
+/// API, and may change in any release.
+#[doc(hidden)]
+pub mod __cli {
+    pub use crate::os::pci::{numa_node, sysfs_name};
+    pub use crate::size::Size;
 }

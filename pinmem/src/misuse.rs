@@ -141,6 +141,53 @@ cases! {
         "stream.download(gpu, host)?.split().1" [".into_ready(&Default::default())", ".wait()?"] ";";
 }
 
+#[cfg(feature = "staging")]
+cases! {
+    one_destination_twice_in_a_plan, E0499:
+        "let (mut second, mut plan) = (DeviceBuffer::<u8>::zeroed(&device, 1)?, StagingPlan::new());
+         plan.upload(&plain, &mut gpu).upload(&plain," ["&mut gpu", "&mut second"] ");";
+    a_read_of_a_slice_that_a_plan_will_write, E0502:
+        "let mut plan = StagingPlan::new(); plan.download(&gpu, &mut plain);"
+        ["plain[0]", "host[0]"] "+ 1; Stager::new(&device).run(&stream, plan)?;";
+    freeing_a_buffer_that_is_in_a_plan, E0505:
+        "let mut plan = StagingPlan::new(); plan.upload(&plain, &mut gpu);"
+        ["drop(gpu);", "drop(host);"] "Stager::new(&device).run(&stream, plan)?;";
+    a_planned_upload_into_shared_device_memory, E0277:
+        "StagingPlan::new().upload(&plain," ["&gpu", "&mut gpu"] ");";
+}
+
+#[cfg(feature = "safetensors")]
+cases! {
+    an_upload_into_a_tensor_that_a_saver_holds, E0502:
+        "let mut saver = safetensors::Saver::new(); saver.tensor(\"a\", safetensors::Dtype::U8, &[1], &gpu);"
+        ["stream.upload_blocking(&host, &mut gpu)?;", "stream.download_blocking(&gpu, &mut host)?;"] "";
+}
+
+// Owned parts are held one by one, and a `Vec` of them as a whole.
+cases! {
+    a_part_in_flight, E0382:
+        "let mut back = host.split_off(1)?; stream.upload(back, gpu)?;" ["back", "host"] "[0] = 1;";
+    a_borrow_in_a_lent_vec, E0597:
+        "stream.lend(vec![" ["&mut host", "host"] "], |_| Ok(()))?;";
+}
+
+#[cfg(feature = "batch")]
+cases! {
+    a_write_during_a_scoped_batch, E0502:
+        "stream.scope(|s| { s.upload(Pieces::new(host.chunks(1)), &mut gpu)?;"
+        ["host[0] = 1;", "plain[0] = 1;"] "Ok(()) })?;";
+    a_read_during_scoped_rows, E0502:
+        "stream.scope(|s| { s.download(&gpu, Rows::new(&mut host, 1, 2))?;" ["host[0]", "plain[0]"] "+ 1; Ok(()) })?;";
+    a_borrow_in_an_owned_batch, E0597:
+        "stream.upload(Pieces::new([" ["&host", "host"] "]), gpu)?;";
+    shared_pieces_as_a_destination, E0277:
+        "stream.download_blocking(&gpu, Pieces::new(host." ["chunks", "chunks_mut"] "(1)))?;";
+    one_buffer_as_two_destinations, E0499:
+        "stream.download_blocking(&gpu, Pieces::new([&mut host[..], &mut" ["host", "plain"] "[..]]))?;";
+    a_fill_of_host_memory, E0277:
+        "let _ = Rows::new(" ["host", "gpu"] ", 1, 2).fill(0);";
+}
+
 #[cfg(feature = "arena")]
 cases! {
     an_upload_of_an_arena, E0277:

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 pub(crate) const MIB: usize = 1 << 20;
 
@@ -43,24 +43,30 @@ pub(crate) fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<Rang
     Ok(start as usize..end as usize)
 }
 
-/// Shows a byte count in binary units.
-pub(crate) struct Size(pub u64);
+/// Shows a byte count in the largest binary unit that it fills, to one decimal.
+///
+/// `{}` gives `4.0 MiB` and `512 bytes`, for sentences. `{:#}` gives `4 MiB` and `512 B`, for
+/// tables.
+#[derive(Debug)]
+pub struct Size(pub u64);
 
 impl Size {
-    pub fn of(bytes: usize) -> Self {
+    pub(crate) fn of(bytes: usize) -> Self {
         Self(bytes as u64)
     }
 }
 
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0.max(1).ilog2() / 10 {
-            0 => write!(f, "{} bytes", self.0),
-            power => {
-                let unit = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize - 1];
-                let value = self.0 as f64 / (1u64 << (10 * power)) as f64;
-                write!(f, "{value:.1} {unit}")
-            }
+        // A value from 1023.95 up would be written as 1024.0, so it takes the next unit.
+        let value = |power: usize| self.0 as f64 / (1u64 << (10 * power)) as f64;
+        let power = (0..6).find(|&power| value(power) < 1023.95).unwrap_or(6);
+        let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power];
+        let number = format!("{:.1}", value(power));
+        match (f.alternate(), power) {
+            (true, _) => write!(f, "{} {unit}", number.trim_end_matches(".0")),
+            (false, 0) => write!(f, "{} bytes", self.0),
+            (false, _) => write!(f, "{number} {unit}"),
         }
     }
 }
@@ -88,6 +94,11 @@ mod tests {
     #[test]
     fn sizes_read_in_binary_units() {
         assert_eq!(Size(0).to_string(), "0 bytes");
+        assert_eq!(Size((1 << 20) - 1).to_string(), "1.0 MiB");
+        assert_eq!(
+            format!("{:#}, {:#}", Size(100), Size(10 << 20)),
+            "100 B, 10 MiB"
+        );
         assert_eq!(Size(3 << 29).to_string(), "1.5 GiB");
         assert_eq!(Size(u64::MAX).to_string(), "16.0 EiB");
     }

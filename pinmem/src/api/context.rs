@@ -4,7 +4,8 @@ use std::any::Any;
 use std::io::{self, Write};
 use std::marker::PhantomData;
 use std::panic::RefUnwindSafe;
-use std::sync::{Mutex, OnceLock};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::{mem, process, ptr};
 
 use cuda_sys::driver::{CUcontext, CUctx_flags, CUevent, CUstreamCaptureMode};
@@ -12,8 +13,9 @@ use cuda_sys::{Driver, Runtime};
 
 use super::device::{self, Description};
 use super::status::{INVALID_CONTEXT, INVALID_VALUE};
+use crate::error::{Error, ErrorKind, Result};
 use crate::os::fork;
-use crate::{Error, ErrorKind, Result, lock};
+use crate::sync::{Mutex, lock};
 
 /// Whatever keeps an adopted handle valid.
 pub(crate) type KeepAlive = Box<dyn Any + Send + Sync>;
@@ -22,9 +24,17 @@ pub(crate) struct Context {
     pub driver: Driver,
     pub raw: CUcontext,
     pub device: Description,
+    /// Set once the GPU has refused to register our own pages, although it claims that it can.
+    pub refuses_registration: AtomicBool,
     pub(super) runtime: OnceLock<Runtime>,
     /// Untimed events that nobody uses: creating one costs more than recording it.
     pub(super) spare_events: Mutex<Vec<CUevent>>,
+    #[cfg(feature = "batch")]
+    pub(super) copy_kernel: super::copy_kernel::CopyKernel,
+    #[cfg(feature = "device-pool")]
+    pub(super) device_pool: Mutex<super::device_pool::DevicePool>,
+    /// A [`WaitMode`](super::WaitMode) as a number.
+    pub(super) wait_mode: AtomicU8,
     identity: Identity,
     /// `None` for a primary context that we retained.
     adopted: Option<KeepAlive>,
@@ -37,7 +47,8 @@ enum Identity {
     /// Still being opened.
     Unknown,
     Id(u64),
-    /// Drivers before CUDA 12 do not number contexts, but they do number allocations.
+    /// Drivers before CUDA 12 do not number contexts, but they do number allocations. A reset frees
+    /// this one-byte allocation, and any later one at its address has another number.
     Sentinel {
         address: u64,
         id: u64,
@@ -111,8 +122,14 @@ impl Context {
             driver,
             raw,
             device,
+            refuses_registration: AtomicBool::new(false),
             runtime: runtime.map_or_else(OnceLock::new, OnceLock::from),
             spare_events: Mutex::default(),
+            #[cfg(feature = "batch")]
+            copy_kernel: Default::default(),
+            #[cfg(feature = "device-pool")]
+            device_pool: Mutex::default(),
+            wait_mode: AtomicU8::default(),
             identity: Identity::Unknown,
             adopted,
         };
@@ -149,7 +166,7 @@ impl Context {
     pub fn enter(&self) -> Result<Current<'_>> {
         fork::refuse_in_child()?;
         if let Identity::Id(id) = self.identity {
-            still(id, self.id(), INVALID_CONTEXT)?;
+            check_not_reset(id, self.id(), INVALID_CONTEXT)?;
         }
         let current = Current {
             context: self,
@@ -158,7 +175,7 @@ impl Context {
             _relaxed: Relaxed::new(self.driver)?,
         };
         if let Identity::Sentinel { address, id } = self.identity {
-            still(id, self.buffer_id(address), INVALID_VALUE)?;
+            check_not_reset(id, self.buffer_id(address), INVALID_VALUE)?;
         }
         Ok(current)
     }
@@ -166,17 +183,14 @@ impl Context {
     /// The last resort before borrowed memory is handed back: tries `wait`, and then waits for the
     /// whole context. If CUDA can confirm neither that the work has ended nor that the context is
     /// dead, the GPU might still use memory that is about to be reused, so the process is aborted.
-    pub fn settle(&self, wait: impl Fn(&Current<'_>) -> Result<()>) {
-        let ended = |wait: &dyn Fn(&Current<'_>) -> Result<()>| match self
-            .enter()
-            .and_then(|current| wait(&current))
-        {
-            Err(error) if !matches!(error.kind(), ErrorKind::ContextLost | ErrorKind::Forked) => {
-                Err(error)
-            }
-            _ => Ok(()),
+    pub fn wait_or_abort(&self, wait: impl Fn(&Current<'_>) -> Result<()>) {
+        let ended = |outcome: Result<()>| match outcome.as_ref().map_err(Error::kind) {
+            Err(ErrorKind::ContextLost | ErrorKind::Forked) => Ok(()),
+            _ => outcome,
         };
-        if let Err(error) = ended(&wait).or_else(|_| ended(&|current| current.synchronize())) {
+        if ended(self.enter().and_then(|current| wait(&current))).is_err()
+            && let Err(error) = ended(self.enter().and_then(|current| current.synchronize()))
+        {
             let _ = writeln!(
                 io::stderr(),
                 "pinmem: aborting, because the GPU may still be using borrowed memory: {error}"
@@ -186,8 +200,9 @@ impl Context {
     }
 }
 
-/// Checks that a number which a reset would change has not. `gone` is the status for "no such".
-fn still(expected: u64, found: Result<u64>, gone: i32) -> Result<()> {
+/// A reset changes the id of a context and frees its allocations. So the context is the same if the
+/// id is as `expected`, and was reset if it differs or asking for it gives the status `gone`.
+fn check_not_reset(expected: u64, found: Result<u64>, gone: i32) -> Result<()> {
     match found {
         Ok(id) if id == expected => Ok(()),
         Err(error) if error.code() != Some(gone) => Err(error),
@@ -210,6 +225,13 @@ impl Drop for Context {
                 // SAFETY: a spare event has no other owner, and its context lives.
                 let _ = unsafe { call!(self.driver, cuEventDestroy_v2(event)) };
             }
+            #[cfg(feature = "device-pool")]
+            current.release_device_pool();
+            #[cfg(feature = "batch")]
+            // SAFETY: all work holds its context until it has been waited for.
+            unsafe {
+                current.release_copy_kernel()
+            };
             if let Identity::Sentinel { address, .. } = self.identity {
                 // SAFETY: ours, and `enter` has just checked that it still is.
                 let _ = unsafe { current.device_free(address) };
@@ -228,6 +250,14 @@ impl Drop for Context {
     }
 }
 
+/// The context that is current on this thread, or null.
+#[cfg(feature = "cudarc")]
+pub(crate) fn current_context(driver: Driver) -> Result<CUcontext> {
+    let mut raw = ptr::null_mut();
+    // SAFETY: the out-pointer is valid.
+    unsafe { call!(driver, cuCtxGetCurrent(&mut raw)) }.map(|()| raw)
+}
+
 /// Proof that a live context is current on this thread.
 pub(crate) struct Current<'a> {
     pub context: &'a Context,
@@ -242,7 +272,11 @@ impl Current<'_> {
     }
 }
 
-struct Pushed(Driver, PhantomData<*const ()>);
+/// Keeps a context on this thread's stack of them.
+struct Pushed {
+    driver: Driver,
+    this_thread: PhantomData<*const ()>,
+}
 
 impl Pushed {
     /// # Safety
@@ -250,34 +284,48 @@ impl Pushed {
     unsafe fn new(driver: Driver, raw: CUcontext) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe { call!(driver, cuCtxPushCurrent_v2(raw)) }?;
-        Ok(Self(driver, PhantomData))
+        let this_thread = PhantomData;
+        Ok(Self {
+            driver,
+            this_thread,
+        })
     }
 }
 
 impl Drop for Pushed {
     fn drop(&mut self) {
         // SAFETY: pops what `new` pushed on this thread.
-        restore(|| unsafe { call!(self.0, cuCtxPopCurrent_v2(&mut ptr::null_mut())) });
+        restore(|| unsafe { call!(self.driver, cuCtxPopCurrent_v2(&mut ptr::null_mut())) });
     }
 }
 
 /// Puts the thread in relaxed capture mode. In the default mode, allocating, freeing or waiting
 /// here would ruin a graph capture on any other thread.
-struct Relaxed(Driver, CUstreamCaptureMode, PhantomData<*const ()>);
+struct Relaxed {
+    driver: Driver,
+    /// The mode that the thread had. It is held beside a [`Pushed`], or within one function, so
+    /// it stays on that thread.
+    mode: CUstreamCaptureMode,
+}
 
 impl Relaxed {
     fn new(driver: Driver) -> Result<Self> {
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the pointer is valid.
         unsafe { call!(driver, cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
-        Ok(Self(driver, mode, PhantomData))
+        Ok(Self { driver, mode })
     }
 }
 
 impl Drop for Relaxed {
     fn drop(&mut self) {
         // SAFETY: the pointer is valid, and holds the mode that this thread had.
-        restore(|| unsafe { call!(self.0, cuThreadExchangeStreamCaptureMode(&mut self.1)) });
+        restore(|| unsafe {
+            call!(
+                self.driver,
+                cuThreadExchangeStreamCaptureMode(&mut self.mode)
+            )
+        });
     }
 }
 

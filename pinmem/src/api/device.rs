@@ -6,10 +6,18 @@ use cuda_sys::Driver;
 use cuda_sys::driver::{CUdevice, CUdevice_attribute as Attribute, CUresult};
 
 use super::status::{self, INVALID_VALUE};
-use crate::os::{self, fork};
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::{fork, pci};
 
 /// What a GPU can do with host memory.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// let can = pinmem::Device::new(0)?.capabilities();
+/// let both_directions_overlap = can.copy_engines >= 2;
+/// assert!(can.mapped_memory && both_directions_overlap);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Capabilities {
@@ -102,7 +110,7 @@ pub(super) fn describe(driver: Driver, handle: CUdevice) -> Result<Description> 
     let bus =
         text(|buffer, len| unsafe { call!(driver, cuDeviceGetPCIBusId(buffer, len, handle)) });
     let numa_node = match bus {
-        Ok(bus) => os::numa_node(&bus),
+        Ok(bus) => pci::numa_node("/".as_ref(), &bus),
         // An integrated GPU is on no bus.
         Err(error) if error.code() == Some(CUresult::CUDA_ERROR_NOT_SUPPORTED.0 as i32) => None,
         Err(error) => return Err(error),

@@ -1,15 +1,29 @@
 //! Allocating, registering, querying and copying memory.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 
 use cuda_sys::driver::{CUmemorytype, CUpointer_attribute as Attribute};
 
+use super::piecewise::cut_at_pieces;
 use super::status::{INVALID_VALUE, NOT_REGISTERED};
 use super::{Context, Current, RawStream};
-use crate::{AllocFlags, Api, Error, ErrorKind, RegisterFlags, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::flags::{AllocFlags, Api, RegisterFlags};
 
 /// What kind of memory an address lies in.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # use pinmem::*;
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let kind = |pointer: *const u8| device.pointer_info(pointer).map(|info| info.kind);
+/// assert_eq!(kind([0u8; 4].as_ptr())?, MemoryKind::Pageable);
+/// assert_eq!(kind(PinnedBuffer::zeroed(&device, 4)?.as_ptr())?, MemoryKind::Pinned);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum MemoryKind {
@@ -175,7 +189,9 @@ impl Current<'_> {
             _ if read(Attribute::CU_POINTER_ATTRIBUTE_IS_MANAGED)?.unwrap_or(0) != 0 => {
                 MemoryKind::Managed
             }
-            Some(kind) if kind == CUmemorytype::CU_MEMORYTYPE_HOST.0.into() => MemoryKind::Pinned,
+            Some(kind) if kind == u64::from(CUmemorytype::CU_MEMORYTYPE_HOST.0) => {
+                MemoryKind::Pinned
+            }
             Some(_) => MemoryKind::Device,
         })
     }
@@ -212,6 +228,8 @@ impl Current<'_> {
         }
     }
 
+    /// Enqueues a copy. After an error none of it is in flight.
+    ///
     /// # Safety
     /// Both ranges stay allocated until the stream has run this. Until then nothing else writes
     /// the source or touches the destination. The host address's provenance is exposed.
@@ -223,8 +241,56 @@ impl Current<'_> {
         device: u64,
         bytes: usize,
     ) -> Result<()> {
+        let start = host as usize;
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.enqueue_range(stream, direction, start, device, bytes)
+                .or_else(|error| {
+                    self.retry_by_piece(error, stream, direction, start..start + bytes, device)
+                })
+        }
+    }
+
+    /// CUDA refuses a copy that crosses from one piece of a range into the next, and starts none of
+    /// it. Cutting it only after that refusal costs all other copies nothing.
+    ///
+    /// # Safety
+    /// As for [`enqueue_copy`](Self::enqueue_copy).
+    #[cold]
+    unsafe fn retry_by_piece(
+        &self,
+        error: Error,
+        stream: &RawStream,
+        direction: Direction,
+        host: Range<usize>,
+        device: u64,
+    ) -> Result<()> {
+        let parts = cut_at_pieces(host.clone());
+        let Some(mut parts) = parts.filter(|_| error.code() == Some(INVALID_VALUE)) else {
+            return Err(self.explain_copy(error, host.start, host.len()));
+        };
+        let enqueued = parts.try_for_each(|part| {
+            let device = device + (part.start - host.start) as u64;
+            // SAFETY: the caller's promise, and the part lies within both ranges.
+            unsafe { self.enqueue_range(stream, direction, part.start, device, part.len()) }
+        });
+        // The caller gives the buffers back after an error, so the parts before it must have ended.
+        enqueued.inspect_err(|_| stream.wait_or_abort())
+    }
+
+    /// # Safety
+    /// As for [`enqueue_copy`](Self::enqueue_copy).
+    #[inline]
+    unsafe fn enqueue_range(
+        &self,
+        stream: &RawStream,
+        direction: Direction,
+        host: usize,
+        device: u64,
+        bytes: usize,
+    ) -> Result<()> {
         let driver = self.context.driver;
-        let host: *mut c_void = ptr::with_exposed_provenance_mut(host as usize);
+        let host: *mut c_void = ptr::with_exposed_provenance_mut(host);
         // SAFETY: the caller's promise; the stream is valid while it is borrowed.
         unsafe {
             match direction {
@@ -239,5 +305,19 @@ impl Current<'_> {
                 ),
             }
         }
+    }
+
+    /// CUDA copies within one allocation or registration, and refuses more with a bare status.
+    fn explain_copy(&self, error: Error, start: usize, bytes: usize) -> Error {
+        let last = start + (bytes - 1);
+        let pinned = |address| self.pinned_flags(address).is_ok_and(|f| f.is_some());
+        let apart = || self.in_one_buffer(start, last).is_ok_and(|one| !one);
+        if error.code() == Some(INVALID_VALUE) && pinned(start) && (!pinned(last) || apart()) {
+            return error.note(
+                "the host memory runs past the end of the pinned range that it starts in, and CUDA \
+                 copies within one only; register all of it at once, split the copy, or use a `Stager`",
+            );
+        }
+        error
     }
 }

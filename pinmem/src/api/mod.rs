@@ -5,21 +5,39 @@
 /// Calls a CUDA function and turns its status into a `Result`.
 macro_rules! call {
     ($library:expr, $name:ident($($arg:expr),*)) => {
-        $crate::api::status::check(stringify!($name), $library.$name($($arg),*))
+        $crate::api::status::check($library, stringify!($name), $library.$name($($arg),*))
     };
 }
 
+#[cfg(feature = "batch")]
+mod batch;
 mod context;
+#[cfg(feature = "batch")]
+mod copy_kernel;
 mod device;
+#[cfg(feature = "device-pool")]
+mod device_pool;
 mod memory;
+mod piecewise;
 mod queue;
 mod runtime;
 mod status;
+mod wait;
 
+#[cfg(feature = "batch")]
+pub(crate) use batch::{Piece, Strided};
+#[cfg(feature = "cudarc")]
+pub(crate) use context::current_context;
 pub(crate) use context::{Context, Current, KeepAlive};
+#[cfg(feature = "batch")]
+pub(crate) use copy_kernel::{Launch, Row};
 pub use device::Capabilities;
 pub(crate) use device::{count, init};
+#[cfg(feature = "device-pool")]
+pub(crate) use device_pool::PooledMemory;
 pub(crate) use memory::Direction;
 pub use memory::MemoryKind;
+pub(crate) use piecewise::{Piecewise, cut_at_pieces};
 pub(crate) use queue::{RawEvent, RawStream};
-pub(crate) use status::INVALID_VALUE;
+pub(crate) use status::{CONTEXT_GONE, INVALID_VALUE};
+pub use wait::WaitMode;

@@ -1,8 +1,9 @@
 //! Owned stream and event handles.
 
+use std::ops::RangeInclusive;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 use std::{mem, ptr};
 
@@ -11,19 +12,31 @@ use cuda_sys::driver::{
     CUstreamCaptureStatus,
 };
 
-use super::status::{self, NOT_READY};
-use super::{Context, Current, KeepAlive};
+use super::{Context, Current, KeepAlive, WaitMode, status, wait};
+use crate::error::{Error, ErrorKind, Result};
 use crate::os::fork;
-use crate::{Error, ErrorKind, Result, lock};
+use crate::sync::{Mutex, lock};
 
-/// The most unused events that a context keeps.
+/// The most unused events that a context keeps. The figure is a choice: it is more than a busy
+/// program has in flight, and bounds what one burst of transfers leaves behind.
 const SPARE_EVENTS: usize = 1024;
+
+/// Polling a stream sees a small copy end as soon as `cuStreamSynchronize` does, and needs no event.
+/// A poll takes a microsecond or so, and after this many an event costs little beside the wait.
+const POLLS_BEFORE_AN_EVENT: usize = 32;
+
+/// Past those polls, a wait ends a few microseconds later than CUDA's own would, which is 8% of a
+/// copy of 1 MiB. Smaller copies than these end within the polls, and for larger ones the delay is
+/// about 1% or less. Docs of `WaitMode::Auto` name the range.
+const BRIEF_COPIES: RangeInclusive<usize> = 64 << 10..=16 << 20;
 
 pub(crate) struct RawStream {
     pub context: Arc<Context>,
     pub raw: CUstream,
     /// `None` for a stream that we created.
     pub adopted: Option<KeepAlive>,
+    /// The position of the last event that we recorded on it.
+    recorded: Mutex<Position>,
 }
 
 // SAFETY: a stream handle may be used from any thread. The per-thread stream is the exception,
@@ -41,20 +54,26 @@ impl RawStream {
         let (mut raw, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING.0);
         // SAFETY: the out-pointer is valid.
         unsafe { call!(context.driver, cuStreamCreate(&mut raw, flags)) }?;
-        Ok(Self {
+        Ok(Self::with_handle(context, raw, None))
+    }
+
+    fn with_handle(context: &Arc<Context>, raw: CUstream, adopted: Option<KeepAlive>) -> Self {
+        static STREAMS: AtomicU64 = AtomicU64::new(0);
+        Self {
             context: context.clone(),
             raw,
-            adopted: None,
-        })
+            adopted,
+            recorded: Mutex::new((STREAMS.fetch_add(1, Ordering::Relaxed), 0)),
+        }
     }
 
     /// The calling thread's default stream, for work that ends before the caller returns.
     pub fn per_thread(context: &Arc<Context>) -> Self {
-        Self {
-            context: context.clone(),
-            raw: CU_STREAM_PER_THREAD,
-            adopted: Some(Box::new(())),
-        }
+        Self::borrowed(context, CU_STREAM_PER_THREAD)
+    }
+
+    fn borrowed(context: &Arc<Context>, raw: CUstream) -> Self {
+        Self::with_handle(context, raw, Some(Box::new(())))
     }
 
     /// # Safety
@@ -63,7 +82,8 @@ impl RawStream {
         if raw == CU_STREAM_PER_THREAD {
             return Err(Error::invalid(
                 "the per-thread default stream is a different stream on each thread, \
-                 so it cannot be adopted; create a stream instead",
+                 so it cannot be adopted; create one with `Stream::new`, whose copies of cudarc's \
+                 slices follow the work of every thread",
             ));
         }
         let _current = context.enter()?;
@@ -74,11 +94,7 @@ impl RawStream {
             let message = "the stream to adopt belongs to another context";
             return Err(Error::new(ErrorKind::WrongDevice, message));
         }
-        Ok(Self {
-            context: context.clone(),
-            raw,
-            adopted: Some(owner),
-        })
+        Ok(Self::with_handle(context, raw, Some(owner)))
     }
 
     /// Enters the context in order to enqueue work on buffers. A capturing stream is refused,
@@ -103,16 +119,16 @@ impl RawStream {
         Ok(current)
     }
 
-    pub fn synchronize(&self, _: &Current<'_>) -> Result<()> {
+    /// CUDA's own wait, which spins.
+    fn synchronize(&self, _: &Current<'_>) -> Result<()> {
         // SAFETY: the stream is valid.
         unsafe { call!(self.context.driver, cuStreamSynchronize(self.raw)) }
     }
 
     pub fn is_done(&self, _: &Current<'_>) -> Result<bool> {
         // SAFETY: the stream is valid.
-        ready("cuStreamQuery", unsafe {
-            self.context.driver.cuStreamQuery(self.raw)
-        })
+        let status = unsafe { self.context.driver.cuStreamQuery(self.raw) };
+        ready(&self.context, "cuStreamQuery", status)
     }
 
     /// Makes later work on this stream wait for `event`.
@@ -136,16 +152,63 @@ impl RawStream {
         }
     }
 
-    /// Waits for the stream. Even on an error, no work of it is running when this returns.
-    pub fn finish(&self, current: &Current<'_>) -> Result<()> {
-        self.synchronize(current).inspect_err(|_| self.settle())
+    /// Makes later work on this stream wait for what another library has queued on `other`.
+    ///
+    /// The per-thread handle stands for the work of every thread, since any of them may have used
+    /// it, so for that the host waits for the whole context. An event on the legacy stream would
+    /// follow that work too, but driver 580 then hangs in the exit of a thread that has used
+    /// stream-ordered memory, as cudarc's is.
+    ///
+    /// # Safety
+    /// `other` is a default stream, or a stream of this context that outlives the call.
+    #[cfg(feature = "cudarc")]
+    pub unsafe fn follow(&self, current: &Current<'_>, other: CUstream) -> Result<()> {
+        if other == CU_STREAM_PER_THREAD {
+            return current.synchronize();
+        }
+        let other = Self::borrowed(&self.context, other);
+        self.wait_for(current, &RawEvent::record(&other.begin()?, &other, false)?)
     }
 
-    /// [`Context::settle`] for the work of this stream.
-    pub fn settle(&self) {
+    /// Waits for the work so far, as the context's [`WaitMode`] says.
+    pub fn wait(&self, current: &Current<'_>) -> Result<()> {
+        let polls = match self.context.wait_mode() {
+            WaitMode::Spin => return self.synchronize(current),
+            WaitMode::Auto => POLLS_BEFORE_AN_EVENT,
+            WaitMode::Sleep => 0,
+        };
+        for _ in 0..polls {
+            if self.is_done(current)? {
+                return Ok(());
+            }
+        }
+        // Other threads can keep a stream busy for ever, but an event marks where our wait ends.
+        RawEvent::record(current, self, false)?.wait()
+    }
+
+    /// Whether a wait for a copy of `bytes`, enqueued now, is best left to CUDA's spinning. That is
+    /// so only on an idle stream, since earlier work could take any time.
+    pub fn is_brief(&self, current: &Current<'_>, bytes: usize) -> Result<bool> {
+        let candidate = BRIEF_COPIES.contains(&bytes) && self.context.wait_mode() == WaitMode::Auto;
+        Ok(candidate && self.is_done(current)?)
+    }
+
+    /// Waits for the stream, by spinning if it [`is_brief`](Self::is_brief). Even on an error, no
+    /// work of it is running when this returns.
+    pub fn finish(&self, current: &Current<'_>, brief: bool) -> Result<()> {
+        let waited = match brief {
+            true => self.synchronize(current),
+            false => self.wait(current),
+        };
+        waited.inspect_err(|_| self.wait_or_abort())
+    }
+
+    /// [`Context::wait_or_abort`] for the work of this stream.
+    pub fn wait_or_abort(&self) {
         self.context
-            .settle(|current| match self.synchronize(current) {
-                // Someone began a capture under us. The wait has ruined it, and cannot succeed in it.
+            .wait_or_abort(|current| match self.synchronize(current) {
+                // Someone began a capture on the stream during our call. No wait succeeds until it
+                // ends, and the wait that just failed has ruined it anyway, so we end it.
                 Err(error) if error.kind() == ErrorKind::Capturing => {
                     // SAFETY: the stream and the out-pointer are valid. A ruined capture gives no graph.
                     let _ = unsafe {
@@ -174,10 +237,15 @@ impl Drop for RawStream {
     }
 }
 
+/// A number for a stream, and a number that rises with each event on it. The events of one stream
+/// are done in that order.
+pub(crate) type Position = (u64, u64);
+
 /// A point in a stream. It is recorded once, so once done it stays done.
 pub(crate) struct RawEvent {
     pub context: Arc<Context>,
     pub raw: CUevent,
+    position: Position,
     timed: bool,
     /// Whether it may serve again. One that could not be recorded may be broken.
     reusable: bool,
@@ -205,9 +273,13 @@ impl RawEvent {
             unsafe { call!(context.driver, cuEventCreate(&mut raw, flags.0)) }?;
         }
         let done = AtomicBool::new(false);
+        // The lock is held across the call, so that two threads number events in CUDA's order.
+        let mut recorded = lock(&stream.recorded);
+        recorded.1 += 1;
         let mut event = Self {
             context,
             raw,
+            position: *recorded,
             timed,
             reusable: false,
             done,
@@ -218,24 +290,40 @@ impl RawEvent {
         Ok(event)
     }
 
+    pub fn position(&self) -> Position {
+        self.position
+    }
+
     /// Whether an earlier wait or query saw it done. Makes no CUDA call.
     pub fn is_known_done(&self) -> bool {
         self.done.load(Ordering::Acquire)
     }
 
     pub fn is_done(&self) -> Result<bool> {
-        // SAFETY: the event is valid once its context has been entered.
-        let query = || unsafe { self.context.driver.cuEventQuery(self.raw) };
-        self.ask(|| ready("cuEventQuery", query()))
+        self.remember_done(|| self.query())
     }
 
+    /// Waits as the context's [`WaitMode`] says.
     pub fn wait(&self) -> Result<()> {
-        // SAFETY: the event is valid once its context has been entered.
-        let wait = || unsafe { call!(self.context.driver, cuEventSynchronize(self.raw)) };
-        self.ask(|| wait().map(|()| true)).map(drop)
+        let waited = self.remember_done(|| {
+            wait::poll_until_done(self.context.wait_mode(), || self.query())?;
+            // This is the wait in spinning mode. In the others it returns at once, and only shows
+            // a profiler where the host caught up with the GPU.
+            // SAFETY: the event is valid once its context has been entered.
+            unsafe { call!(self.context.driver, cuEventSynchronize(self.raw)) }.map(|()| true)
+        });
+        waited.map(drop)
     }
 
-    fn ask(&self, is_done: impl FnOnce() -> Result<bool>) -> Result<bool> {
+    /// The context must have been entered.
+    fn query(&self) -> Result<bool> {
+        // SAFETY: the event is valid once its context has been entered.
+        let status = unsafe { self.context.driver.cuEventQuery(self.raw) };
+        ready(&self.context, "cuEventQuery", status)
+    }
+
+    /// Asks CUDA through `is_done`, unless it has said yes before.
+    fn remember_done(&self, is_done: impl FnOnce() -> Result<bool>) -> Result<bool> {
         fork::refuse_in_child()?;
         if !self.is_known_done() {
             let _current = self.context.enter()?;
@@ -292,9 +380,13 @@ impl Drop for RawEvent {
 }
 
 /// Reads the status of a query, to which "not ready" is an answer.
-fn ready(call: &'static str, status: Result<CUresult, cuda_sys::MissingSymbol>) -> Result<bool> {
+pub(super) fn ready(
+    context: &Context,
+    call: &'static str,
+    status: Result<CUresult, cuda_sys::MissingSymbol>,
+) -> Result<bool> {
     match status {
-        Ok(status) if status.0 as i32 == NOT_READY => Ok(false),
-        status => status::check(call, status).map(|()| true),
+        Ok(CUresult::CUDA_ERROR_NOT_READY) => Ok(false),
+        status => status::check(context.driver, call, status).map(|()| true),
     }
 }

@@ -4,7 +4,7 @@ use cuda_sys::Runtime;
 use cuda_sys::runtime::cudaError_t;
 
 use super::{Current, status};
-use crate::Result;
+use crate::error::Result;
 
 impl Current<'_> {
     /// Runs `call` on the runtime, loading it first if need be.

@@ -8,6 +8,17 @@ use std::marker::PhantomData;
 use bytemuck::{Pod, Zeroable};
 
 /// A link to a value in an [`Arena`](crate::Arena). To a kernel it is a `T *`.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # let device = pinmem::Device::new(0)?;
+/// let mut arena = pinmem::Arena::new(&device, 4096)?;
+/// let inner = arena.alloc(7u32)?;
+/// let outer = arena.alloc(inner)?;
+/// assert_eq!(*arena.get(*arena.get(outer)?)?, 7);
+/// assert!(!outer.is_null() && pinmem::Link::<u32>::default().is_null());
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[repr(transparent)]
 pub struct Link<T> {
     address: u64,
@@ -16,6 +27,16 @@ pub struct Link<T> {
 
 /// A link to a slice in an [`Arena`](crate::Arena). To a kernel it is a
 /// `struct { T *data; uint64_t len; }`.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # let device = pinmem::Device::new(0)?;
+/// let mut arena = pinmem::Arena::new(&device, 4096)?;
+/// let rows = [arena.alloc_slice(&[1u8])?, arena.alloc_slice(&[2, 3])?];
+/// let table = arena.alloc_slice(&rows)?;
+/// assert_eq!(arena.get(arena.get(table)?[1])?, [2, 3]);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[repr(C)]
 pub struct SliceLink<T> {
     first: Link<T>,
@@ -65,7 +86,8 @@ impl<T> SliceLink<T> {
         }
     }
 
-    /// The number of elements that it claims to have.
+    /// The number of elements. A kernel may have written anything here, so it is checked only when
+    /// the link is followed.
     pub fn len(self) -> usize {
         usize::try_from(self.len).unwrap_or(usize::MAX)
     }
@@ -81,6 +103,16 @@ impl<T> SliceLink<T> {
     }
 
     /// A link to one element, if `index` is in range.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let mut arena = pinmem::Arena::new(&device, 4096)?;
+    /// let row = arena.alloc_slice(&[4u32, 5])?;
+    /// assert_eq!(*arena.get(row.at(1).unwrap())?, 5);
+    /// assert_eq!(row.at(2), None);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
     pub fn at(self, index: usize) -> Option<Link<T>> {
         let offset = index
             .checked_mul(size_of::<T>())
@@ -97,7 +129,21 @@ pub(super) mod sealed {
     }
 }
 
-/// A [`Link`] or a [`SliceLink`]. This trait is sealed.
+/// A [`Link`] or a [`SliceLink`], so that [`Arena::get`](crate::Arena::get) takes either. This
+/// trait is sealed.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # let device = pinmem::Device::new(0)?;
+/// fn size(arena: &pinmem::Arena, link: impl pinmem::AnyLink) -> pinmem::Result<usize> {
+///     arena.get(link).map(size_of_val)
+/// }
+///
+/// let mut arena = pinmem::Arena::new(&device, 4096)?;
+/// let (one, three) = (arena.alloc(0u32)?, arena.alloc_zeroed::<u32>(3)?);
+/// assert_eq!((size(&arena, one)?, size(&arena, three)?), (4, 12));
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 pub trait AnyLink: sealed::Shape + Copy {
     /// What it links to: `T` or `[T]`.
     type Target: ?Sized;
@@ -149,8 +195,9 @@ impl<T: Pod> AnyLink for SliceLink<T> {
     }
 }
 
-/// What `derive` would give, without asking the same of `T`.
-macro_rules! plain_value {
+/// `derive` would demand each trait of `T` too, although a link holds no `T`. So they are written
+/// out here, comparing and hashing by `$key`.
+macro_rules! value_traits {
     ($($name:ident: $key:expr;)*) => {$(
         impl<T> Copy for $name<T> {}
 
@@ -182,7 +229,7 @@ macro_rules! plain_value {
     )*};
 }
 
-plain_value! {
+value_traits! {
     Link: |link: &Self| link.address;
     SliceLink: |link: &Self| (link.first, link.len);
 }

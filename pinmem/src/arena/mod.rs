@@ -10,10 +10,13 @@ use bytemuck::Pod;
 
 use self::bump::Bump;
 pub use self::link::{AnyLink, Link, SliceLink};
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Rejected, Result};
+use crate::memory::{PinnedBuffer, PinnedMemory};
 use crate::size::{Size, bytes_of};
+use crate::transfer::Endpoint;
 use crate::transfer::endpoint::endpoint_types;
-use crate::transfer::endpoint::sealed::{InPlace, Op, Sealed, Span, Writable};
-use crate::{Device, Endpoint, Error, ErrorKind, PinnedBuffer, PinnedMemory, Rejected, Result};
+use crate::transfer::endpoint::sealed::{InPlace, Sealed, Span, Submission, Writable};
 
 /// One pinned, mapped block from which many small values are allocated.
 ///
@@ -22,7 +25,8 @@ use crate::{Device, Endpoint, Error, ErrorKind, PinnedBuffer, PinnedMemory, Reje
 /// safe whatever a kernel wrote into them. Give it to a kernel with
 /// [`Stream::lend`](crate::Stream::lend).
 ///
-/// ```no_run
+/// ```
+/// # cuda_sim::restart_on_simulator();
 /// use bytemuck::{Pod, Zeroable};
 /// use pinmem::{Arena, Device, Link};
 ///
@@ -48,7 +52,18 @@ pub struct Arena {
 }
 
 impl Arena {
-    /// Pins `capacity` bytes, for kernels on `device`.
+    /// Pins `capacity` bytes, for kernels on `device`. An arena never grows.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let arena = pinmem::Arena::new(&device, 4096)?;
+    /// assert_eq!((arena.used(), arena.capacity()), (0, 4096));
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`PinnedBuffer::zeroed`] and of [`from_buffer`](Self::from_buffer).
     pub fn new(device: &Device, capacity: usize) -> Result<Self> {
         Ok(Self::from_buffer(
             device,
@@ -57,6 +72,18 @@ impl Arena {
     }
 
     /// Allocates from mapped memory of your choice, such as a lease, for kernels on `device`.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let block = pinmem::AllocOptions::new().threads(1).zeroed(&device, 4096)?;
+    /// assert_eq!(pinmem::Arena::from_buffer(&device, block)?.capacity(), 4096);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the block is empty, and otherwise those
+    /// of [`device_address`](PinnedMemory::device_address). The block comes back in the error.
     pub fn from_buffer(
         device: &Device,
         block: PinnedBuffer<u8>,
@@ -81,7 +108,22 @@ impl Arena {
         })
     }
 
-    /// Stores `value`. A full arena gives [`ErrorKind::OutOfMemory`].
+    /// Stores `value`, and gives a link to it.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let mut arena = pinmem::Arena::new(&device, 4096)?;
+    /// let link = arena.alloc(7u32)?;
+    /// assert_eq!(*arena.get(link)?, 7);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`OutOfMemory`](ErrorKind::OutOfMemory) if the arena is full.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) if `T` has no size, or the size overflows.
+    /// - [`Unsupported`](ErrorKind::Unsupported) if the host's and the GPU's address cannot both be
+    ///   aligned for `T`.
     pub fn alloc<T: Pod>(&mut self, value: T) -> Result<Link<T>> {
         Ok(Link::new(
             self.alloc_slice(slice::from_ref(&value))?.address(),
@@ -89,38 +131,99 @@ impl Arena {
     }
 
     /// Stores a copy of `values`.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let mut arena = pinmem::Arena::new(&device, 4096)?;
+    /// let row = arena.alloc_slice(&[1.0f32, 2.0])?;
+    /// assert_eq!(arena.get(row)?, [1.0, 2.0]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`alloc`](Self::alloc).
     pub fn alloc_slice<T: Pod>(&mut self, values: &[T]) -> Result<SliceLink<T>> {
-        let link = self.take(values.len())?;
+        let link = self.reserve(values.len())?;
         self.get_mut(link)?.copy_from_slice(values);
         Ok(link)
     }
 
-    /// Stores `len` zeroed elements.
+    /// Stores `len` zeroed elements, such as for a kernel to fill.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let mut arena = pinmem::Arena::new(&device, 4096)?;
+    /// let results = arena.alloc_zeroed::<u32>(3)?;
+    /// assert_eq!(arena.get(results)?, [0, 0, 0]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`alloc`](Self::alloc).
     pub fn alloc_zeroed<T: Pod>(&mut self, len: usize) -> Result<SliceLink<T>> {
-        let link = self.take(len)?;
+        let link = self.reserve(len)?;
         bytemuck::fill_zeroes(self.get_mut(link)?);
         Ok(link)
     }
 
-    /// Follows a link. One that is null, misaligned or outside what has been allocated gives
-    /// [`ErrorKind::InvalidLink`]; any other gives whatever bytes are there. An empty slice is
-    /// always valid.
+    /// Follows a link, and gives whatever bytes are there. An empty slice is always valid.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// use pinmem::{ErrorKind, Link};
+    ///
+    /// let mut arena = pinmem::Arena::new(&device, 4096)?;
+    /// let link = arena.alloc(7u32)?;
+    /// assert_eq!(*arena.get(link)?, 7);
+    /// assert_eq!(arena.get(Link::<u32>::NULL).unwrap_err().kind(), ErrorKind::InvalidLink);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`InvalidLink`](ErrorKind::InvalidLink) if the link is null, misaligned or outside what has
+    /// been allocated.
     pub fn get<L: AnyLink>(&self, link: L) -> Result<&L::Target> {
-        Ok(L::view(match self.find(link)? {
+        Ok(L::view(match self.resolve(link)? {
             Some(range) => bytemuck::cast_slice(&self.block[range]),
             None => &[],
         }))
     }
 
     /// Follows a link, to change what is there.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let mut arena = pinmem::Arena::new(&device, 4096)?;
+    /// let link = arena.alloc(7u32)?;
+    /// *arena.get_mut(link)? += 1;
+    /// assert_eq!(*arena.get(link)?, 8);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`get`](Self::get).
     pub fn get_mut<L: AnyLink>(&mut self, link: L) -> Result<&mut L::Target> {
-        Ok(L::view_mut(match self.find(link)? {
+        Ok(L::view_mut(match self.resolve(link)? {
             Some(range) => bytemuck::cast_slice_mut(&mut self.block[range]),
             None => &mut [],
         }))
     }
 
     /// Forgets every value. Old links then fail, or lead to newer values.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let mut arena = pinmem::Arena::new(&device, 4096)?;
+    /// let link = arena.alloc(7u32)?;
+    /// arena.reset();
+    /// assert!(arena.used() == 0 && arena.get(link).is_err());
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
     pub fn reset(&mut self) {
         self.bump.used = 0;
     }
@@ -135,24 +238,23 @@ impl Arena {
         self.bump.capacity
     }
 
-    fn take<T>(&mut self, len: usize) -> Result<SliceLink<T>> {
+    /// Makes room for `len` elements, which hold old bytes.
+    fn reserve<T>(&mut self, len: usize) -> Result<SliceLink<T>> {
         if size_of::<T>() == 0 {
             return Err(Error::invalid(
                 "a zero-sized value has no address to link to",
             ));
         }
         let (bytes, align) = (bytes_of::<T>(len)?, align_of::<T>());
+        // Padding is chosen to align the host address, so it aligns the device address only if the
+        // block starts equally far from a boundary on both sides.
         if self.bump.device % align as u64 != (self.bump.host % align) as u64 {
             let message =
                 format!("the GPU's mapping of the arena cannot align a value to {align} bytes");
             return Err(Error::unsupported(message));
         }
-        let address = self.bump.take(bytes, align).ok_or_else(|| {
-            let (asked, used, capacity) = (
-                Size::of(bytes),
-                Size::of(self.used()),
-                Size::of(self.capacity()),
-            );
+        let address = self.bump.allocate(bytes, align).ok_or_else(|| {
+            let [asked, used, capacity] = [bytes, self.used(), self.capacity()].map(Size::of);
             let message = format!(
                 "the arena has no room for {asked}: {used} of {capacity} is used; make it larger"
             );
@@ -162,7 +264,7 @@ impl Arena {
     }
 
     /// The bytes that `link` leads to, or `None` for an empty slice.
-    fn find<L: AnyLink>(&self, link: L) -> Result<Option<Range<usize>>> {
+    fn resolve<L: AnyLink>(&self, link: L) -> Result<Option<Range<usize>>> {
         let Some((address, len)) = link.extent() else {
             return Ok(None);
         };
@@ -170,7 +272,7 @@ impl Arena {
             .checked_mul(size_of::<L::Element>())
             .filter(|&bytes| bytes > 0);
         let range =
-            bytes.and_then(|bytes| self.bump.find(address, bytes, align_of::<L::Element>()));
+            bytes.and_then(|bytes| self.bump.offsets(address, bytes, align_of::<L::Element>()));
         range.map(Some).ok_or_else(|| {
             let (first, end) = (self.bump.device, self.bump.device + self.used() as u64);
             let message = format!(
@@ -189,9 +291,9 @@ impl Sealed for Arena {}
 impl Endpoint for Arena {
     endpoint_types!(u8, InPlace, Writable);
 
-    fn locate(&self, op: &Op<'_>) -> Result<Span> {
+    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
         self.device
-            .check_usable_with(op.stream.device(), "the arena")?;
-        self.block.locate(op)
+            .check_usable_with(submission.stream.device(), "the arena")?;
+        self.block.locate(submission)
     }
 }

@@ -11,24 +11,39 @@ use cudarc::driver::{
     DeviceSlice, HostSlice, LaunchArgs, PushKernelArg, SyncOnDrop, sys,
 };
 
-use crate::api::{self, RawEvent, RawStream};
+use crate::api;
+use crate::device::{Device, DeviceOptions};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Owner, PinnedBuffer, Registered};
 use crate::transfer::endpoint::endpoint_types;
-use crate::transfer::endpoint::sealed::{Gpu, Op, ReadOnly, Sealed, Span, Writable};
-use crate::{
-    Device, DeviceOptions, Endpoint, Error, ErrorKind, KernelArg, Owner, PinnedBuffer, Registered,
-    Result, Stream,
-};
+use crate::transfer::endpoint::sealed::{Gpu, ReadOnly, Sealed, Span, Submission, Writable};
+use crate::transfer::{Endpoint, KernelArg, Stream};
 
 impl Device {
-    /// Works in cudarc's context, and keeps it alive.
+    /// Works in cudarc's context, and keeps it alive. Needs the `cudarc` feature.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// let theirs = cudarc::driver::CudaContext::new(0)?;
+    /// assert_eq!(pinmem::Device::from_cudarc(&theirs)?, pinmem::Device::new(0)?);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`Unavailable`](crate::ErrorKind::Unavailable) if the driver is missing or does not start.
+    ///   `pinmem-cli probe` says why.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the two crates have loaded different
+    ///   driver libraries.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
     pub fn from_cudarc(context: &Arc<CudaContext>) -> Result<Self> {
         let driver = api::init(None)?;
-        // A handle from another copy of the driver would be a wild pointer to ours.
+        // A handle from another copy of the driver would be a wild pointer to ours. So cudarc makes
+        // it current through its own library, and ours must then see the same one.
         let mut ours = ptr::null_mut();
         // SAFETY: cudarc's own handle goes to cudarc's own library, and is popped again.
         unsafe {
             if sys::cuCtxPushCurrent_v2(context.cu_ctx()).result().is_ok() {
-                let _ = driver.cuCtxGetCurrent(&mut ours);
+                ours = api::current_context(driver).unwrap_or(ours);
                 let _ = sys::cuCtxPopCurrent_v2(&mut ptr::null_mut());
             }
         }
@@ -49,13 +64,14 @@ impl Device {
 }
 
 impl Stream {
-    /// Works on cudarc's stream, and keeps it alive. The per-thread stream is refused.
+    /// Works on cudarc's stream, and keeps it alive. Needs the `cudarc` feature.
     ///
     /// `CudaSlice`, `CudaView` and `CudaViewMut` are [`Endpoint`]s, so copies, loans and staging
     /// take them, after whatever cudarc has queued on them. A lent [`KernelArg`] is an argument for
     /// cudarc's launch builder.
     ///
-    /// ```no_run
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
     /// use cudarc::driver::CudaContext;
     /// use pinmem::{PinnedBuffer, Stream};
     ///
@@ -67,11 +83,16 @@ impl Stream {
     /// let (mut host, gpu) = stream.upload(host, theirs.alloc_zeros::<f32>(1024)?)?.wait()?;
     /// // cudarc's own copies take our buffers too, and then wait for the stream.
     /// theirs.memcpy_dtoh(&gpu, &mut host)?;
+    /// assert_eq!(host[1023], 1.0);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     ///
     /// Give cudarc the buffer, never a slice of it such as `&host[..]`. cudarc does not wait for a
     /// copy of a plain slice, and if the slice is pinned that copy is still running on return.
+    ///
+    /// # Errors
+    /// As for [`Device::from_cudarc`], and [`InvalidInput`](crate::ErrorKind::InvalidInput) for the
+    /// per-thread stream. For slices that live on that one, use [`Stream::new`].
     pub fn from_cudarc(stream: &Arc<CudaStream>) -> Result<Self> {
         let device = Device::from_cudarc(stream.context())?;
         // SAFETY: the stream is cudarc's, in the driver just checked, and the clone keeps it alive.
@@ -81,39 +102,51 @@ impl Stream {
 
 /// Orders the operation after cudarc's work on a slice that lives on `home`. `pointer` makes the
 /// stream that it is given wait for the slice's events, and gives the slice's address.
-fn ordered(
-    op: &Op<'_>,
+fn order_after_cudarc(
+    submission: &Submission<'_>,
     home: &Arc<CudaStream>,
     len: usize,
     pointer: impl FnOnce(&CudaStream) -> u64,
 ) -> Result<Span> {
-    if home.context().cu_ctx().cast() != op.stream.device().as_raw() {
+    if home.context().cu_ctx().cast() != submission.stream.device().as_raw() {
         let message = format!(
             "cudarc's slice belongs to another context, on GPU {}",
             home.context().ordinal()
         );
         return Err(Error::new(ErrorKind::WrongDevice, message));
     }
-    let adopted = op.stream.raw.adopted.as_ref();
-    let theirs = adopted.and_then(|owner| owner.downcast_ref::<Arc<CudaStream>>());
+    let adopted = submission.stream.raw.adopted.as_ref();
     // Where cudarc tracks slices by events, only the work on this slice need be waited for.
-    if let Some(theirs) = theirs
-        && (theirs == home || home.context().is_managing_stream_synchronization())
-    {
-        return Ok(Span::new(pointer(theirs), len));
+    let theirs = adopted
+        .and_then(|owner| owner.downcast_ref::<Arc<CudaStream>>())
+        .filter(|&theirs| theirs == home || home.context().is_managing_stream_synchronization());
+    let waiting = theirs.unwrap_or(home);
+    // `pointer` cannot fail. It skips its wait if cudarc has an error pending, and leaves a failure
+    // of the wait itself pending, so the wait has been made only if there is none on either side.
+    take_pending_error(waiting)?;
+    let address = pointer(waiting);
+    take_pending_error(waiting)?;
+    if theirs.is_none() {
+        // SAFETY: `home` is borrowed, and was checked above to be of our context.
+        unsafe { (submission.stream.raw).follow(&submission.current, home.cu_stream().cast()) }?;
     }
-    let address = pointer(home);
-    let home = RawStream {
-        context: op.stream.raw.context.clone(),
-        raw: home.cu_stream().cast(),
-        adopted: Some(Box::new(())),
-    };
-    let event = RawEvent::record(&home.begin()?, &home, false)?;
-    op.stream.raw.wait_for(&op.current, &event)?;
     Ok(Span::new(address, len))
 }
 
-/// Takes the address and records nothing: we hold the slice until our work on it has ended.
+/// Reports the error that cudarc has kept for its next call, as that call would.
+fn take_pending_error(stream: &CudaStream) -> Result<()> {
+    stream.context().check_err().map_err(|cause| {
+        let message = format!(
+            "an earlier call of cudarc's failed with {:?}, so its work on the slice was not waited \
+             for; the error is now cleared, and if it did no harm the call can be repeated",
+            cause.0
+        );
+        Error::new(ErrorKind::Cuda, message).caused_by(cause)
+    })
+}
+
+/// cudarc would record an event so that its later work on the slice follows ours. We hold the slice
+/// until our work has ended, so there can be no such work, and the record is skipped.
 fn address((address, record): (u64, SyncOnDrop<'_>)) -> u64 {
     mem::forget(record);
     address
@@ -125,13 +158,13 @@ macro_rules! device_memory {
         impl<T: Pod> Endpoint for $memory {
             endpoint_types!(T, Gpu, $access);
 
-            fn locate(&self, op: &Op<'_>) -> Result<Span> {
-                ordered(op, DeviceSlice::stream(self), self.len(), |on| address(self.device_ptr(on)))
+            fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+                order_after_cudarc(submission, DeviceSlice::stream(self), self.len(), |on| address(self.device_ptr(on)))
             }
 
-            $(fn locate_mut(&mut self, op: &Op<'_>) -> Result<Span> {
+            $(fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Span> {
                 let home = DeviceSlice::stream(self).clone();
-                ordered(op, &home, self.len(), |on| address(self.$pointer_mut(on)))
+                order_after_cudarc(submission, &home, self.len(), |on| address(self.$pointer_mut(on)))
             })?
         }
     )*};
@@ -149,6 +182,9 @@ macro_rules! host_memory {
         /// memory. For overlap, use pinmem's copies on [`Stream::from_cudarc`].
         ///
         /// If that wait fails, cudarc returns `Ok` and keeps the error for `CudaContext::check_err`.
+        ///
+        /// cudarc makes one raw copy, which CUDA refuses with `CUDA_ERROR_INVALID_VALUE` if the memory
+        /// spans several [pieces](crate::AllocOptions::in_pieces). Use pinmem's copies for such memory.
         impl<$($bounds)*> HostSlice<T> for $memory {
             fn len(&self) -> usize {
                 <[T]>::len(self)
@@ -176,8 +212,8 @@ unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b KernelArg<T>> for LaunchArgs<'a> {
 
 // SAFETY: a link is a device pointer, and a kernel takes it as one.
 #[cfg(feature = "arena")]
-unsafe impl<T> cudarc::driver::DeviceRepr for crate::Link<T> {}
+unsafe impl<T> cudarc::driver::DeviceRepr for crate::arena::Link<T> {}
 
 // SAFETY: a `repr(C)` pointer and length, as documented for kernels.
 #[cfg(feature = "arena")]
-unsafe impl<T> cudarc::driver::DeviceRepr for crate::SliceLink<T> {}
+unsafe impl<T> cudarc::driver::DeviceRepr for crate::arena::SliceLink<T> {}

@@ -2,8 +2,7 @@
 
 use memmap2::{Mmap, MmapMut};
 
-use crate::Owner;
-use crate::memory::Stable;
+use crate::memory::{Owner, Stable};
 
 impl Stable for Mmap {}
 

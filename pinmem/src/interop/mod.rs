@@ -4,5 +4,7 @@
 mod bytes;
 #[cfg(feature = "cudarc")]
 mod cudarc;
+#[cfg(feature = "foreign")]
+pub(crate) mod foreign;
 #[cfg(feature = "memmap2")]
 mod memmap2;

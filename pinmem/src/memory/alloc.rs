@@ -1,32 +1,48 @@
-//! Choosing how to pin new memory, and filling it.
+//! Choosing how to pin new memory.
 #![allow(unsafe_code)]
 
-use std::mem::MaybeUninit;
+use std::io;
 use std::ptr::{self, NonNull};
-use std::{io, slice};
+use std::sync::atomic::Ordering;
 
 use bytemuck::Pod;
 
-use super::{Region, ledger};
+use super::admission::Admission;
+use super::buffer::PinnedBuffer;
+use super::explain;
+use super::fill::{Fresh, fill};
+use super::region::Region;
+use super::write_combined::WriteCombinedBuffer;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::flags::{AllocFlags, Api, HugePages, Method};
+use crate::os::limits::Demand;
 use crate::os::pages::{self, Pages};
 use crate::os::parallel;
 use crate::size::{MIB, bytes_of};
-use crate::{
-    AllocFlags, Api, Device, Error, HugePages, Method, PinnedBuffer, Result, WriteCombinedBuffer,
-};
 
-/// From one huge page up the tuned path wins. Below, the driver packs allocations into its blocks.
+/// The tuned path gains by faulting huge pages, which have 2 MiB on x86-64. The driver packs smaller
+/// allocations into blocks that it shares between them, so those are left to it.
 const TUNED_FROM: usize = 2 * MIB;
 
-/// How to allocate pinned memory. The defaults suit nearly every program.
+/// Memory in pieces is faulted this much at a time, in turns with registering, so that progress is
+/// even and a cancellation is prompt. The figure is a choice: it gives each thread long runs.
+const FAULT_STEP: usize = 1024 * MIB;
+
+const NEEDS_REGISTRATION: &str = "this GPU cannot register memory, which the tuned path needs; \
+    leave the method, huge pages, NUMA node and pieces at their defaults";
+
+/// How to allocate pinned memory. The defaults suit nearly every program, and are what
+/// [`PinnedBuffer`]'s own constructors use. The options of a pool and of a stager take these too.
 ///
-/// ```no_run
-/// use pinmem::{AllocOptions, Device, HugePages, Method};
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// use pinmem::{AllocOptions, Api, Device, Method, Origin, PinnedMemory};
 ///
 /// let device = Device::new(0)?;
-/// let by_runtime = AllocOptions::new().method(Method::Runtime).zeroed::<f32>(&device, 1024)?;
-/// let on_node_1 = AllocOptions::new().numa_node(1).huge_pages(HugePages::Hugetlb);
-/// let weights = on_node_1.zeroed::<u8>(&device, 1 << 30)?;
+/// let options = AllocOptions::new().method(Method::Runtime);
+/// let buffer = options.zeroed::<f32>(&device, 1024)?;
+/// assert_eq!(buffer.origin(), Some(Origin::Allocated(Api::Runtime)));
 /// # Ok::<(), pinmem::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,6 +53,8 @@ pub struct AllocOptions {
     huge_pages: Option<HugePages>,
     numa_node: Option<u32>,
     threads: Option<usize>,
+    piece: Option<usize>,
+    in_core_dumps: bool,
     unchecked: bool,
 }
 
@@ -46,55 +64,170 @@ impl AllocOptions {
         Self::default()
     }
 
-    /// Pins with exactly these flags.
+    /// Pins with exactly these flags, in place of the defaults. [`AllocFlags`] has an example.
     pub fn flags(mut self, flags: AllocFlags) -> Self {
         self.flags = Some(flags);
         self
     }
 
-    /// Allocates by this method.
+    /// Allocates by this method. Choose one only if other code expects memory from a particular
+    /// call, since [`Method::Auto`] takes the fastest that works.
     pub fn method(mut self, method: Method) -> Self {
         self.method = method;
         self
     }
 
-    /// Uses these pages. Needs the tuned path.
+    /// Uses these pages. Only the tuned path, [`Method::Pages`], can choose them, so it is then
+    /// taken at every size. [`HugePages`] has an example.
     pub fn huge_pages(mut self, huge_pages: HugePages) -> Self {
         self.huge_pages = Some(huge_pages);
         self
     }
 
-    /// Prefers this NUMA node to the GPU's own. Needs the tuned path.
+    /// Prefers this NUMA node, whatever the GPU's own node and the thread's memory policy are. Only
+    /// the tuned path, [`Method::Pages`], can place memory, so it is then taken at every size.
     pub fn numa_node(mut self, node: u32) -> Self {
         self.numa_node = Some(node);
         self
     }
 
     /// Faults and fills on at most this many threads. The default is every core that the process
-    /// may use, up to 32.
+    /// may use, up to 32, and half as many for memory [in pieces](Self::in_pieces).
     pub fn threads(mut self, threads: usize) -> Self {
         self.threads = Some(threads);
         self
     }
 
+    /// Pins and releases the memory in pieces of `bytes`, rounded up to whole pages. Choose it for
+    /// gigabytes that are pinned while the GPU is in use, and for 512 GiB or more, which some
+    /// drivers refuse at once. 32 MiB suits most programs. Only the tuned path, [`Method::Pages`],
+    /// can do this, so it is then taken at every size.
+    ///
+    /// While CUDA pins or releases a range, no other thread can launch a kernel or start a copy.
+    /// With this option they wait for one piece and not for the whole, and
+    /// [`watch_pinning`](crate::watch_pinning) can follow and cancel the work. After a failure or a
+    /// cancellation, the pieces so far are released. CUDA releases each piece only once the GPU is
+    /// idle, so beside long kernels a release takes about one kernel's time for each piece.
+    ///
+    /// pinmem's own copies cross the pieces unnoticed, through plain slices too. It is not the
+    /// default because **other libraries' copies cannot**: CUDA refuses a copy that runs from one
+    /// piece into the next. The pieces meet at each multiple of their size from the buffer's start.
+    /// A kernel can use any part if the GPU maps the pieces end to end, as it does where it has
+    /// [`host_pointer_for_registered`](crate::Capabilities::host_pointer_for_registered).
+    /// Otherwise a loan that crosses pieces gives [`Unsupported`](crate::ErrorKind::Unsupported).
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// # let stream = pinmem::Stream::new(&device)?;
+    /// let options = pinmem::AllocOptions::new().in_pieces(1 << 20);
+    /// let mut tier = options.zeroed::<u8>(&device, 3 << 20)?;
+    ///
+    /// let gpu = pinmem::DeviceBuffer::from_slice(&device, &[1, 2])?;
+    /// let across = &mut tier[(1 << 20) - 1..][..2];
+    /// stream.download_blocking(&gpu, &mut *across)?;
+    /// assert_eq!(across, [1, 2]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn in_pieces(mut self, bytes: usize) -> Self {
+        self.piece = Some(bytes);
+        self
+    }
+
+    /// Whether core dumps include the tuned path's memory of 2 MiB or more. By default they do not,
+    /// since a crash would otherwise write gigabytes to disk before the process can restart. This
+    /// has no effect on memory from CUDA's allocators, nor outside Linux.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let options = pinmem::AllocOptions::new().in_core_dumps(true);
+    /// let trace = options.zeroed::<u8>(&device, 4 << 20)?;
+    /// assert_eq!(trace.len(), 4 << 20);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn in_core_dumps(mut self, include: bool) -> Self {
+        self.in_core_dumps = include;
+        self
+    }
+
     /// Whether to refuse a request beyond [`MemoryLimits::available`](crate::MemoryLimits) before
-    /// touching any page. On by default.
+    /// touching any page, and to check again while faulting if room is short. It is on by default.
+    /// Without it, the kernel may answer too large a request by killing the process.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// use pinmem::{AllocOptions, ErrorKind};
+    ///
+    /// let refused = AllocOptions::new().check_memory(true).zeroed::<u8>(&device, 1 << 60);
+    /// assert_eq!(refused.unwrap_err().kind(), ErrorKind::OutOfMemory);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
     pub fn check_memory(mut self, check: bool) -> Self {
         self.unchecked = !check;
         self
     }
 
     /// Allocates `len` zeroed elements.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let counts = pinmem::AllocOptions::new().threads(2).zeroed::<u32>(&device, 3)?;
+    /// assert_eq!(*counts, [0, 0, 0]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the machine, a cgroup, the hugetlb pool
+    ///   or the driver cannot give the memory.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the size overflows, or the options
+    ///   contradict each other.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the GPU or the system cannot honour the
+    ///   flags, the method or the pages.
+    /// - [`Io`](crate::ErrorKind::Io) if the chosen NUMA node does not exist or is forbidden.
+    /// - [`Unavailable`](crate::ErrorKind::Unavailable) if [`Method::Runtime`] finds no runtime
+    ///   library.
+    /// - [`Cancelled`](crate::ErrorKind::Cancelled) if the observer given to
+    ///   [`watch_pinning`](crate::watch_pinning) says so.
+    /// - [`ContextLost`](crate::ErrorKind::ContextLost) after a reset or a fault,
+    ///   [`Forked`](crate::ErrorKind::Forked) in a forked child, and
+    ///   [`Cuda`](crate::ErrorKind::Cuda) for any other failure of the driver.
     pub fn zeroed<T: Pod>(&self, device: &Device, len: usize) -> Result<PinnedBuffer<T>> {
         self.buffer(device, len, None, AllocFlags::empty())
     }
 
-    /// Allocates a copy of `data`.
+    /// Allocates a copy of `data`. For a large slice this is faster than zeroing and then copying,
+    /// because each page is written once, on several threads.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let table = pinmem::AllocOptions::new().copy_of(&device, &[1u32, 2, 3])?;
+    /// assert_eq!(*table, [1, 2, 3]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`zeroed`](Self::zeroed).
     pub fn copy_of<T: Pod>(&self, device: &Device, data: &[T]) -> Result<PinnedBuffer<T>> {
         self.buffer(device, data.len(), Some(data), AllocFlags::empty())
     }
 
-    /// Allocates the items of an iterator. One that knows its length is written in place.
+    /// Allocates the items of an iterator. One that knows its length is written in place, and any
+    /// other is gathered in a `Vec` first.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let squares = pinmem::AllocOptions::new().collect(&device, (1..4u32).map(|n| n * n))?;
+    /// assert_eq!(*squares, [1, 4, 9]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`zeroed`](Self::zeroed).
     pub fn collect<T: Pod>(
         &self,
         device: &Device,
@@ -102,7 +235,7 @@ impl AllocOptions {
     ) -> Result<PinnedBuffer<T>> {
         let mut items = items.into_iter().fuse();
         let (len, most) = items.size_hint();
-        // An endless iterator is refused here, before it can fill the heap.
+        // An endless iterator claims `usize::MAX` items, so this refuses it before it fills the heap.
         bytes_of::<T>(len)?;
         if most != Some(len) {
             let mut all = Vec::new();
@@ -125,7 +258,21 @@ impl AllocOptions {
         self.copy_of(device, &[&buffer[..filled], &extra].concat())
     }
 
-    /// Allocates `len` zeroed elements of write-combined memory.
+    /// Allocates `len` zeroed elements of write-combined memory, which only CUDA's allocators give.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// use pinmem::{AllocFlags, AllocOptions, PinnedMemory};
+    ///
+    /// let frame = AllocOptions::new().write_combined::<u8>(&device, 4096)?;
+    /// assert!(frame.flags().contains(AllocFlags::WRITE_COMBINED));
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`zeroed`](Self::zeroed). Options that need the tuned path give
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput).
     pub fn write_combined<T: Pod>(
         &self,
         device: &Device,
@@ -154,7 +301,8 @@ impl AllocOptions {
         Ok(unsafe { PinnedBuffer::from_parts(region.start.cast(), len, Box::new(region)) })
     }
 
-    /// Pins `bytes`, filled from `data` (of that length) or with zeros.
+    /// Pins `bytes`, filled from `data` (of that length) or with zeros. `kind` is `WRITE_COMBINED`
+    /// for such memory, and otherwise empty.
     pub(crate) fn region(
         &self,
         device: &Device,
@@ -164,7 +312,7 @@ impl AllocOptions {
         kind: AllocFlags,
     ) -> Result<Region> {
         let flags = self.checked_flags(device, kind)?;
-        let method = self.checked_method(device, bytes, flags)?;
+        let method = self.choose_method(device, bytes, flags)?;
         if bytes == 0 {
             let start =
                 NonNull::new(ptr::without_provenance_mut(align)).unwrap_or(NonNull::dangling());
@@ -172,24 +320,62 @@ impl AllocOptions {
         }
         // A forked child or a lost context is refused before any page is touched.
         drop(device.enter()?);
-        // The kernel checks the hugetlb pool itself, and that pool is not in the limits.
-        let checked = !self.unchecked && self.huge_pages != Some(HugePages::Hugetlb);
-        let _admission = checked
-            .then(|| ledger::admit(bytes, || bytes))
-            .transpose()?;
+        match self.pin(device, method, bytes, align, data, flags) {
+            Err(error) if explain::is_registration_forbidden(&error) => {
+                let refuses = &device.context.refuses_registration;
+                refuses.store(true, Ordering::Relaxed);
+                match self.choose_method(device, bytes, flags)? {
+                    Method::Pages => Err(error.note(NEEDS_REGISTRATION)),
+                    fallback => self.pin(device, fallback, bytes, align, data, flags),
+                }
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn pin(
+        &self,
+        device: &Device,
+        method: Method,
+        bytes: usize,
+        align: usize,
+        data: Option<&[u8]>,
+        flags: AllocFlags,
+    ) -> Result<Region> {
+        // Hugetlb pages come from a pool that the limits leave out and that the kernel checks itself,
+        // so they need no admission.
+        let hugetlb = self.huge_pages == Some(HugePages::Hugetlb);
+        let checked = !self.unchecked && !hugetlb;
+        let admit = || Admission::new(bytes, || Demand::all_new(bytes));
+        let admission = checked.then(admit).transpose()?.unwrap_or_default();
         let api = match method {
             Method::Driver => Api::Driver,
             Method::Runtime => Api::Runtime,
             Method::Pages | Method::Auto => {
-                let pages = self.pages(device, bytes, align)?;
-                // SAFETY: the pages are ours alone, and fresh ones are zero.
-                unsafe { self.fill(pages.start(), bytes, data, true) };
-                return Region::from_pages(device, pages, bytes, flags);
+                let pages = self.map_pages(device, bytes, align)?;
+                let state = if hugetlb {
+                    Fresh::Hugetlb
+                } else {
+                    Fresh::Untouched(&admission)
+                };
+                // A thread that launches kernels waits for a whole time slice if a faulting thread
+                // takes its core, which is longer than it waits for a piece. So cores are left free.
+                let half = || self.piece.map(|_| parallel::default_threads().div_ceil(2));
+                let threads = self.threads.or_else(half);
+                let (start, mut filled) = (pages.start(), 0);
+                let fill_to = |end: usize| {
+                    let from = filled;
+                    filled = end.next_multiple_of(FAULT_STEP).min(bytes);
+                    let data = data.map(|data| &data[from..filled]);
+                    // SAFETY: the pages are ours alone, and those not yet filled are zero.
+                    unsafe { fill(start.add(from), filled - from, state, data, threads) }
+                };
+                return Region::from_pages(device, pages, bytes, flags, self.piece, fill_to);
             }
         };
         let region = Region::allocate(device, api, bytes, align, flags)?;
         // SAFETY: the allocation is ours alone.
-        unsafe { self.fill(region.start, bytes, data, false) };
+        unsafe { fill(region.start, bytes, Fresh::Dirty, data, self.threads) }?;
         Ok(region)
     }
 
@@ -208,70 +394,61 @@ impl AllocOptions {
     }
 
     /// Resolves [`Method::Auto`], and refuses options that the method would ignore.
-    fn checked_method(&self, device: &Device, bytes: usize, flags: AllocFlags) -> Result<Method> {
+    fn choose_method(&self, device: &Device, bytes: usize, flags: AllocFlags) -> Result<Method> {
         if self.threads == Some(0) {
             return Err(Error::invalid("the thread count must be at least 1"));
         }
-        let wants_pages = self.huge_pages.is_some() || self.numa_node.is_some();
+        check_piece(self.piece)?;
+        let wants_pages =
+            self.huge_pages.is_some() || self.numa_node.is_some() || self.piece.is_some();
         let combined = flags.contains(AllocFlags::WRITE_COMBINED);
-        let registers = device.capabilities().registration;
+        let can = device.capabilities();
+        let refused = device.context.refuses_registration.load(Ordering::Relaxed);
+        // With unified addressing, CUDA's own allocations have one address on the host and the GPU.
+        // Where registered memory has not, the tuned path would make that depend on the size.
+        let moves_address = can.unified_addressing && !can.host_pointer_for_registered;
+        let registers_well = can.registration && !refused && !moves_address;
+        let tuned = bytes >= TUNED_FROM && !combined && registers_well;
         match self.method {
             Method::Driver | Method::Runtime if wants_pages => Err(Error::invalid(
-                "CUDA's allocators choose their own pages and NUMA node; use Method::Auto",
+                "CUDA's allocators choose their own pages and NUMA node, and pin in one piece; \
+                 use Method::Auto",
             )),
             Method::Driver | Method::Runtime => Ok(self.method),
-            Method::Auto if !wants_pages && (bytes < TUNED_FROM || combined || !registers) => {
-                Ok(Method::Driver)
-            }
+            Method::Auto if !wants_pages && !tuned => Ok(Method::Driver),
             _ if combined => Err(Error::invalid(
                 "only CUDA's allocators give write-combined memory; \
-                 leave the method, huge pages and NUMA node at their defaults",
+                 leave the method, huge pages, NUMA node and pieces at their defaults",
             )),
-            _ if !registers => Err(Error::unsupported(
-                "this GPU cannot register memory, which the tuned path needs; \
-                 leave the method, huge pages and NUMA node at their defaults",
-            )),
+            _ if !can.registration => Err(Error::unsupported(NEEDS_REGISTRATION)),
             _ => Ok(Method::Pages),
         }
     }
 
-    fn pages(&self, device: &Device, bytes: usize, align: usize) -> Result<Pages> {
+    fn map_pages(&self, device: &Device, bytes: usize, align: usize) -> Result<Pages> {
         let pages = Pages::map(bytes, align, self.huge_pages.unwrap_or_default())?;
+        if bytes >= TUNED_FROM && !self.in_core_dumps {
+            pages.exclude_from_dumps();
+        }
         if let Some(node) = self.numa_node {
             pages.prefer_node(node)?;
-        } else if let Some(node) = device.numa_node() {
-            // Containers often forbid the call, and the memory works from any node.
+        } else if let Some(node) = device.numa_node()
+            // A policy on the mapping would override one that the user gave the process.
+            && pages::has_default_numa_policy()
+        {
+            // Containers often forbid the call, and memory from any node works, so failure is ignored.
             let _ = pages.prefer_node(node);
         }
         Ok(pages)
     }
+}
 
-    /// Copies `data` in, or zeroes. Memory that `is_zero` already is only faulted in, because the
-    /// driver would do that on one thread while holding up every launch in the process.
-    ///
-    /// # Safety
-    /// `bytes` at `start` are writable, and nothing else uses them.
-    unsafe fn fill(&self, start: NonNull<u8>, bytes: usize, data: Option<&[u8]>, is_zero: bool) {
-        // SAFETY: the caller's promise; `MaybeUninit` asks nothing of the contents.
-        let all =
-            unsafe { slice::from_raw_parts_mut(start.as_ptr().cast::<MaybeUninit<u8>>(), bytes) };
-        let page = pages::page_size();
-        parallel::for_each_piece(all, self.threads, |offset, piece| match data {
-            Some(data) => {
-                let data = &data[offset..][..piece.len()];
-                // SAFETY: both slices have that length, and one is borrowed exclusively.
-                unsafe {
-                    ptr::copy_nonoverlapping(data.as_ptr(), piece.as_mut_ptr().cast(), data.len())
-                }
-            }
-            None if is_zero => {
-                for byte in piece.iter_mut().step_by(page) {
-                    // SAFETY: the pointer comes from an exclusive reference.
-                    unsafe { byte.as_mut_ptr().write_volatile(0) }
-                }
-            }
-            None => piece.fill(MaybeUninit::new(0)),
-        });
+pub(super) fn check_piece(piece: Option<usize>) -> Result<()> {
+    match piece {
+        Some(0) => Err(Error::invalid(
+            "a piece needs at least one byte; 32 MiB suits most programs",
+        )),
+        _ => Ok(()),
     }
 }
 

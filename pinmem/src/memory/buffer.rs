@@ -12,9 +12,13 @@ use std::{fmt, slice};
 
 use bytemuck::Pod;
 
-use super::{Located, Region};
+use super::alloc::AllocOptions;
+use super::query::sealed::Located;
+use super::region::Region;
+use super::split::Share;
 use crate::api::RawEvent;
-use crate::{AllocOptions, Device, Error, Rejected, Result};
+use crate::device::Device;
+use crate::error::{Error, Rejected, Result};
 
 /// What keeps a buffer's bytes pinned: a region of its own, or a block of a pool.
 pub(crate) trait Keeper: Send + Sync {
@@ -23,8 +27,14 @@ pub(crate) trait Keeper: Send + Sync {
     /// Gives the bytes up. The GPU has finished with them.
     fn release(self: Box<Self>);
 
-    /// Gives the bytes up once `event` is done, or comes back if it cannot see to that.
+    /// Gives the bytes up once `event` is done. Only a pool can do that later by itself, so any
+    /// other keeper returns itself, and the caller releases it after the event.
     fn park(self: Box<Self>, event: &Arc<RawEvent>) -> Option<Box<dyn Keeper>>;
+
+    /// Its hold on the whole, if it keeps a part of a buffer that was split.
+    fn as_share(&self) -> Option<&Share> {
+        None
+    }
 }
 
 impl Keeper for Region {
@@ -47,21 +57,23 @@ impl Keeper for Region {
 /// Dropping a buffer unpins it, for which CUDA stalls the whole GPU. Keep buffers, or lease them
 /// from a pool: a lease is a `PinnedBuffer` that goes back to its pool instead.
 ///
-/// ```no_run
-/// use std::io::Read;
-/// use pinmem::{Device, PinnedBuffer};
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// use pinmem::{Device, DeviceBuffer, PinnedBuffer, Stream};
 ///
 /// let device = Device::new(0)?;
-/// let mut samples = PinnedBuffer::<f32>::zeroed(&device, 1 << 20)?;
-/// std::fs::File::open("samples.f32")?.read_exact(samples.as_bytes_mut())?;
-/// samples[0] *= 2.0;
+/// let mut samples = PinnedBuffer::<f32>::zeroed(&device, 4)?;
+/// samples[1] = 0.5;
+/// let mut gpu = DeviceBuffer::zeroed(&device, samples.len())?;
+/// Stream::new(&device)?.upload_blocking(&samples, &mut gpu)?;
+/// assert_eq!(gpu.to_vec()?, [0.0, 0.5, 0.0, 0.0]);
 /// # Ok::<(), pinmem::Error>(())
 /// ```
 #[doc(alias("cudaMallocHost", "cudaHostAlloc", "cuMemHostAlloc", "Lease"))]
 pub struct PinnedBuffer<T> {
-    start: NonNull<T>,
-    len: usize,
-    keeper: ManuallyDrop<Box<dyn Keeper>>,
+    pub(super) start: NonNull<T>,
+    pub(super) len: usize,
+    pub(super) keeper: ManuallyDrop<Box<dyn Keeper>>,
 }
 
 // SAFETY: the buffer owns its elements as a `Box<[T]>` does, and its keeper is `Send`.
@@ -73,36 +85,114 @@ impl<T: RefUnwindSafe> RefUnwindSafe for PinnedBuffer<T> {}
 
 impl<T: Pod> PinnedBuffer<T> {
     /// Pins `len` zeroed elements.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let counts = pinmem::PinnedBuffer::<u32>::zeroed(&device, 3)?;
+    /// assert_eq!(*counts, [0, 0, 0]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`AllocOptions::zeroed`]. The usual one is
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
     pub fn zeroed(device: &Device, len: usize) -> Result<Self> {
         AllocOptions::new().zeroed(device, len)
     }
 
-    /// Pins a copy of `data`.
+    /// Pins a copy of `data`. To pin a `Vec` where it is, use [`Registered`](crate::Registered).
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let table = pinmem::PinnedBuffer::from_slice(&device, &[1u32, 2, 3])?;
+    /// assert_eq!(*table, [1, 2, 3]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`AllocOptions::zeroed`]. The usual one is
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
     pub fn from_slice(device: &Device, data: &[T]) -> Result<Self> {
         AllocOptions::new().copy_of(device, data)
     }
 
-    /// Pins the items of an iterator.
+    /// Pins the items of an iterator. One that knows its length is written in place.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let indexes = pinmem::PinnedBuffer::from_iter(&device, 0..3u32)?;
+    /// assert_eq!(*indexes, [0, 1, 2]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`AllocOptions::zeroed`]. The usual one is
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
     pub fn from_iter(device: &Device, items: impl IntoIterator<Item = T>) -> Result<Self> {
         AllocOptions::new().collect(device, items)
     }
 
     /// The contents as bytes.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let words = pinmem::PinnedBuffer::from_slice(&device, &[0x0101u16, 0x0202])?;
+    /// assert_eq!(words.as_bytes(), [1, 1, 2, 2]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
     pub fn as_bytes(&self) -> &[u8] {
         bytes(self)
     }
 
     /// The contents as bytes, to read into.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// use std::io::Read;
+    ///
+    /// let mut file = &1.5f32.to_ne_bytes()[..];
+    /// let mut samples = pinmem::PinnedBuffer::<f32>::zeroed(&device, 1)?;
+    /// file.read_exact(samples.as_bytes_mut())?;
+    /// assert_eq!(samples[0], 1.5);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
     pub fn as_bytes_mut(&mut self) -> &mut [u8] {
         bytes_mut(self)
     }
 
     /// Shortens it to `len` elements, if it has more. All of it stays pinned, or leased.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let mut batch = pinmem::PinnedBuffer::from_slice(&device, &[1u8, 2, 3])?;
+    /// batch.truncate(2);
+    /// assert_eq!(*batch, [1, 2]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
     }
 
-    /// The same bytes as another type, if their length and alignment suit it.
+    /// Views the same bytes as another type, without a copy.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let bytes = pinmem::PinnedBuffer::from_slice(&device, &[1u8; 4])?;
+    /// let (_, bytes) = bytes.cast::<u64>().unwrap_err().into_parts();
+    /// assert_eq!(*bytes.cast::<u16>()?, [0x0101, 0x0101]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if their length or alignment does not suit
+    /// `U`. The buffer comes back in the error.
     pub fn cast<U: Pod>(self) -> Result<PinnedBuffer<U>, Rejected<Self>> {
         let (start, len) = match bytemuck::try_cast_slice::<u8, U>(self.as_bytes()) {
             _ if self.as_bytes().is_empty() => (NonNull::dangling(), 0),
@@ -142,7 +232,8 @@ impl<T: Pod> PinnedBuffer<T> {
     }
 }
 
-/// A slice's bytes. Unlike bytemuck's cast, this takes zero-sized types in every version.
+/// A slice's bytes. `bytemuck::cast_slice` panics on zero-sized types in some of its versions, so
+/// a failed cast is taken as no bytes.
 pub(crate) fn bytes<T: Pod>(items: &[T]) -> &[u8] {
     bytemuck::try_cast_slice(items).unwrap_or_default()
 }
@@ -164,7 +255,8 @@ impl<T> Deref for PinnedBuffer<T> {
 
     #[inline]
     fn deref(&self) -> &[T] {
-        // SAFETY: `from_parts` promises it, and no transfer can be writing while we are shared.
+        // SAFETY: `from_parts` promises initialised elements. A transfer that writes them owns the
+        // buffer or borrows it exclusively, so none does while it is shared.
         unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }
 }
@@ -172,7 +264,8 @@ impl<T> Deref for PinnedBuffer<T> {
 impl<T> DerefMut for PinnedBuffer<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: `from_parts` promises it, and no transfer can hold us while we are exclusive.
+        // SAFETY: `from_parts` promises initialised elements. Every transfer owns or borrows the
+        // buffer, so none uses them while it is borrowed exclusively.
         unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
     }
 }

@@ -2,27 +2,34 @@
 
 use std::ops::Range;
 
-use super::ledger;
+use cuda_sys::driver::CUresult;
+
+use super::pinned_ranges;
 use crate::api::INVALID_VALUE;
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::flags::RegisterFlags;
 use crate::os::maps::{self, Mapping};
-use crate::{Device, Error, ErrorKind, RegisterFlags, Result};
+use crate::size::Size;
 
 const ALTERNATIVES: &str = "map it shared and read-only (memmap2's `Mmap::map`), \
     copy it into a `PinnedBuffer`, or upload it with a `Stager`";
 
-/// The flags to give the driver for a read-only registration, or why it must not be tried.
-pub(super) fn vet_read_only(
+/// The flags to give the driver for a read-only registration, and the mappings under it, or why it
+/// must not be tried.
+pub(super) fn check_read_only(
     device: &Device,
     range: &Range<usize>,
     flags: RegisterFlags,
-) -> Result<RegisterFlags> {
+) -> Result<(RegisterFlags, Vec<Mapping>)> {
     let mappings = maps::overlapping(range).map_err(|cause| {
         Error::io("read", cause).note(
             "/proc/self/maps is needed to rule out a mapping that hangs the driver; mount /proc",
         )
     })?;
     let supported = device.capabilities().read_only_registration;
-    read_only_flags(mappings.as_deref(), supported, flags)
+    let flags = read_only_flags(mappings.as_deref(), supported, flags)?;
+    Ok((flags, mappings.unwrap_or_default()))
 }
 
 fn read_only_flags(
@@ -31,15 +38,10 @@ fn read_only_flags(
     flags: RegisterFlags,
 ) -> Result<RegisterFlags> {
     let all = mappings.unwrap_or_default();
-    let private_file = all
-        .iter()
-        .find_map(|m| m.disk_file.as_ref().filter(|_| !m.shared));
-    let needs_flag = mappings.is_none()
-        || all
-            .iter()
-            .any(|m| !m.writable || shared_disk_file(m).is_some());
+    let private_file = all.iter().find(|m| m.on_disk && !m.shared);
+    let needs_flag = mappings.is_none() || all.iter().any(|m| !m.writable || m.is_page_cache());
     match (private_file, needs_flag) {
-        (Some(path), true) => Err(Error::invalid(format!(
+        (Some(Mapping { path, .. }), true) => Err(Error::invalid(format!(
             "the range is in a private read-only mapping of {path:?} (as constants in a program \
              are), and registering that hangs the driver; {ALTERNATIVES}"
         ))),
@@ -49,22 +51,53 @@ fn read_only_flags(
         )),
         (None, true) => Ok(flags),
         // The driver refuses a read-only and a writable registration that share a page, as
-        // neighbours on the heap do. Our types keep copies from writing it without the flag.
+        // neighbours on the heap do. Writable memory registers without the flag, and our types
+        // still keep copies from writing it, so the flag is left out.
         (_, false) => Ok(flags - RegisterFlags::READ_ONLY),
     }
 }
 
-fn shared_disk_file(mapping: &Mapping) -> Option<&String> {
-    mapping.disk_file.as_ref().filter(|_| mapping.shared)
+pub(super) fn note_size(error: Error, bytes: usize) -> Error {
+    error.note(format_args!("asked to pin {}", Size::of(bytes)))
+}
+
+/// Replaces the advice to free memory where the size of a registration is what was refused.
+pub(super) fn add_size_cause(error: Error, bytes: usize) -> Error {
+    /// Driver 580 answers a registration of this size or more with "out of memory".
+    const TOO_LARGE: u64 = 512 << 30;
+    if error.kind() != ErrorKind::OutOfMemory || (bytes as u64) < TOO_LARGE {
+        return error;
+    }
+    error
+        .note("some drivers, 580 among them, refuse one registration of 512 GiB or more, whatever is free")
+        .advise("pin it as several registrations, with `in_pieces(32 << 20)` on `AllocOptions` or `RegisterOptions`")
+}
+
+/// Whether the GPU or the system does not allow the registration, however much memory is free.
+/// A GPU can claim registration and still answer so, as under confidential computing.
+pub(super) fn is_registration_forbidden(error: &Error) -> bool {
+    let statuses = [
+        CUresult::CUDA_ERROR_NOT_SUPPORTED,
+        CUresult::CUDA_ERROR_NOT_PERMITTED,
+        CUresult::CUDA_ERROR_OPERATING_SYSTEM,
+    ];
+    let registering = error.call().is_some_and(|call| call.contains("Register"));
+    registering && statuses.iter().any(|s| error.code() == Some(s.0 as i32))
 }
 
 /// Adds the cause to the driver's bare refusal to register `range`.
-pub(super) fn refusal(
+pub(super) fn add_cause(
     error: Error,
     device: &Device,
     range: &Range<usize>,
     flags: RegisterFlags,
 ) -> Error {
+    if is_registration_forbidden(&error) {
+        return error.note(
+            "this GPU or system does not allow the memory to be registered; \
+             copy it into a `PinnedBuffer`, or upload it with a `Stager`",
+        );
+    }
     if error.code() != Some(INVALID_VALUE) && error.kind() != ErrorKind::AlreadyPinned {
         return error;
     }
@@ -73,7 +106,7 @@ pub(super) fn refusal(
             .pointer_info(at as *const u8)
             .is_ok_and(|info| info.is_pinned())
     };
-    let overlap = match ledger::overlapping(range) {
+    let overlap = match pinned_ranges::overlapping(range) {
         Some((held, origin)) => Some(format!(
             "{:#x}..{:#x}, which pinmem holds ({origin:?})",
             held.start, held.end
@@ -92,13 +125,18 @@ pub(super) fn refusal(
         ));
     }
     let mappings = maps::overlapping(range).ok().flatten();
-    match mappings.and_then(|mappings| fault(&mappings, range, flags)) {
+    match mappings.and_then(|mappings| mapping_problem(&mappings, range, flags)) {
         Some(cause) => error.note(cause),
         None => error,
     }
 }
 
-fn fault(mappings: &[Mapping], range: &Range<usize>, flags: RegisterFlags) -> Option<String> {
+/// What in `mappings` keeps `range` from being registered with `flags`, if anything does.
+fn mapping_problem(
+    mappings: &[Mapping],
+    range: &Range<usize>,
+    flags: RegisterFlags,
+) -> Option<String> {
     let mut covered = range.start;
     for mapping in mappings {
         if mapping.range.start > covered || !mapping.readable {
@@ -111,7 +149,8 @@ fn fault(mappings: &[Mapping], range: &Range<usize>, flags: RegisterFlags) -> Op
         if !mapping.writable {
             return Some("the memory is mapped read-only; register it as read-only".to_owned());
         }
-        if let Some(path) = shared_disk_file(mapping) {
+        if mapping.is_page_cache() {
+            let path = &mapping.path;
             return Some(format!(
                 "Linux does not pin a shared writable mapping of a disk file ({path:?}); \
                  map it copy-on-write, put it on tmpfs, {ALTERNATIVES}"
@@ -135,7 +174,9 @@ mod tests {
             readable: true,
             writable: access.contains('w'),
             shared: access.contains('s'),
-            disk_file: file.then(|| "/data/w".to_owned()),
+            on_disk: file,
+            path: "/data/w".to_owned(),
+            ..Mapping::default()
         }
     }
 
@@ -175,7 +216,7 @@ mod tests {
     #[test]
     fn each_refused_mapping_has_its_own_cause() {
         let cause = |access, end| {
-            fault(
+            mapping_problem(
                 &[mapping(access, true)],
                 &(0x1000..end),
                 RegisterFlags::empty(),

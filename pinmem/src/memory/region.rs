@@ -1,15 +1,19 @@
-//! The one owner of a pinned range: it pins, and it releases.
+//! The one owner of a pinned range, under every public kind of pinned memory.
 #![allow(unsafe_code)]
 
 use std::mem;
 use std::ptr::NonNull;
-use std::sync::Arc;
 
-use super::ledger::Entry;
+use super::explain;
+use super::pinned_ranges::Entry;
+use super::registration::{Registration, Request, unless_gone};
+use crate::device::Device;
+use crate::error::Result;
+use crate::flags::{AllocFlags, Api, Origin};
 use crate::os::fork;
+use crate::os::maps::Mapping;
+use crate::os::page_cache::PinnedCache;
 use crate::os::pages::Pages;
-use crate::size::Size;
-use crate::{AllocFlags, Api, Device, Error, ErrorKind, Origin, RegisterFlags, Result};
 
 /// A pinned range. It gives no access to the bytes; the types above it do.
 #[allow(missing_debug_implementations)]
@@ -18,14 +22,24 @@ pub struct Region {
     pub(crate) flags: AllocFlags,
     pub(crate) start: NonNull<u8>,
     /// `None` when empty or released.
-    pin: Option<(Backing, Entry)>,
+    pin: Option<Backing>,
 }
 
+/// How a region was pinned, and so how it is released.
 enum Backing {
     /// CUDA's allocation, which begins at or before `start`.
-    Allocated(Api, NonNull<u8>),
-    Pages(Pages),
-    Registered(Api),
+    Allocated {
+        api: Api,
+        base: NonNull<u8>,
+        _entry: Entry,
+    },
+    /// Our own mapping, registered through the driver.
+    Pages(Registration, Pages),
+    /// The caller's memory.
+    Registered {
+        registration: Registration,
+        _cache: PinnedCache,
+    },
 }
 
 // SAFETY: the pointers are only handed to CUDA, which takes them on any thread.
@@ -34,34 +48,24 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
-    /// No bytes, which CUDA would answer with a null pointer or an error.
+    /// A region of no bytes. CUDA is not asked, since it answers with a null pointer or an error.
     pub(crate) fn empty(device: &Device, start: NonNull<u8>, flags: AllocFlags) -> Result<Self> {
         fork::refuse_in_child()?;
-        let device = device.clone();
-        Ok(Self {
-            device,
+        Ok(Self::unpinned(device, start, flags))
+    }
+
+    fn unpinned(device: &Device, start: NonNull<u8>, flags: AllocFlags) -> Self {
+        Self {
+            device: device.clone(),
             flags,
             start,
             pin: None,
-        })
+        }
     }
 
-    fn pinned(
-        device: &Device,
-        start: NonNull<u8>,
-        bytes: usize,
-        flags: AllocFlags,
-        backing: Backing,
-    ) -> Self {
-        let address = start.addr().get();
-        let entry = Entry::new(address..address + bytes, backing.origin());
-        let (device, pin) = (device.clone(), Some((backing, entry)));
-        Self {
-            device,
-            flags,
-            start,
-            pin,
-        }
+    fn owning(mut self, backing: Backing) -> Self {
+        self.pin = Some(backing);
+        self
     }
 
     /// Has CUDA allocate `bytes` (not zero), whose contents are unspecified.
@@ -72,24 +76,22 @@ impl Region {
         align: usize,
         flags: AllocFlags,
     ) -> Result<Self> {
+        /// Driver 580 was seen to align its allocations to this many bytes.
+        const USUAL_ALIGN: usize = 512;
         let current = device.enter()?;
-        // CUDA promises no alignment. Its own is tried first, and usually serves.
-        let mut slack = if align <= 512 { 0 } else { align };
+        // CUDA promises no alignment, but the usual one is enough for most types. So the exact size
+        // is tried first, and extra bytes are asked for only if the result is misaligned.
+        let mut slack = if align <= USUAL_ALIGN { 0 } else { align };
         loop {
             let base = current.host_alloc(api, bytes + slack, flags);
-            let base =
-                base.map_err(|e| e.note(format_args!("asked to pin {}", Size::of(bytes))))?;
+            let base = base.map_err(|error| explain::note_size(error, bytes))?;
             let skip = base.align_offset(align);
             if skip <= slack {
                 // SAFETY: `skip` is within the slack.
-                let start = unsafe { base.add(skip) };
-                return Ok(Self::pinned(
-                    device,
-                    start,
-                    bytes,
-                    flags,
-                    Backing::Allocated(api, base),
-                ));
+                let region = Self::unpinned(device, unsafe { base.add(skip) }, flags);
+                let first = region.start.addr().get();
+                let _entry = Entry::new(first..first + bytes, Origin::Allocated(api));
+                return Ok(region.owning(Backing::Allocated { api, base, _entry }));
             }
             // SAFETY: allocated just above and never used.
             unsafe { current.host_free(api, base) }?;
@@ -97,65 +99,95 @@ impl Region {
         }
     }
 
-    /// Registers the first `bytes` (not zero) of our own pages.
+    /// Registers the first `bytes` (not zero) of our own pages, at once or in pieces of `piece`
+    /// bytes. Before each, `prepare` is called with the offset of its end.
     pub(super) fn from_pages(
         device: &Device,
         pages: Pages,
         bytes: usize,
         flags: AllocFlags,
+        piece: Option<usize>,
+        prepare: impl FnMut(usize) -> Result<()>,
     ) -> Result<Self> {
         let start = pages.start();
-        // SAFETY: the region owns the pages, and unregisters before it unmaps.
-        unsafe {
-            device
-                .enter()?
-                .register(Api::Driver, start, bytes, flags.for_registration())
-        }
-        .map_err(|error| error.note(format_args!("asked to pin {}", Size::of(bytes))))?;
-        Ok(Self::pinned(
-            device,
+        let request = Request {
+            api: Api::Driver,
             start,
             bytes,
-            flags,
-            Backing::Pages(pages),
-        ))
+            flags: flags.for_registration(),
+            piece,
+        };
+        let mut registration = Registration::new(request, Origin::Pages);
+        // SAFETY: the region owns the pages, and unregisters before it unmaps.
+        let outcome = unsafe { registration.register(device, prepare) };
+        // After an error the region is dropped, which releases the pieces that were registered.
+        let region =
+            Self::unpinned(device, start, flags).owning(Backing::Pages(registration, pages));
+        outcome.map(|()| region)
     }
 
-    /// Registers `bytes` (not zero) of someone else's memory.
+    /// Registers someone else's memory. The page cache in `mappings` is counted as pinned meanwhile.
+    /// Before each piece, `prepare` is called with the offset of its end.
+    ///
+    /// If a later piece fails, others may have begun to copy from the earlier ones. So `quiesce` is
+    /// called before those are released.
     ///
     /// # Safety
-    /// The range stays mapped until [`release`](Self::release) succeeds or the region drops.
+    /// The range stays mapped until [`release`](Self::release) succeeds or the region drops. Once
+    /// `quiesce` has returned, the GPU does not use it.
     pub(super) unsafe fn register(
         device: &Device,
-        api: Api,
-        start: NonNull<u8>,
-        bytes: usize,
-        flags: RegisterFlags,
+        request: Request,
+        mappings: &[Mapping],
+        prepare: impl FnMut(usize) -> Result<()>,
+        quiesce: &dyn Fn(),
     ) -> Result<Self> {
+        let mut registration = Registration::new(request, Origin::Registered(request.api));
         // SAFETY: the caller's promise.
-        unsafe { device.enter()?.register(api, start, bytes, flags) }?;
-        let flags = AllocFlags::of_registration(flags);
-        Ok(Self::pinned(
+        let outcome = unsafe { registration.register(device, prepare) };
+        if outcome.is_err() && registration.has_begun() {
+            quiesce();
+        }
+        let first = request.start.addr().get();
+        let backing = |_cache| Backing::Registered {
+            registration,
+            _cache,
+        };
+        let region = Self::unpinned(
             device,
-            start,
-            bytes,
-            flags,
-            Backing::Registered(api),
-        ))
+            request.start,
+            AllocFlags::of_registration(request.flags),
+        );
+        let Err(error) = outcome else {
+            return Ok(region.owning(backing(PinnedCache::new(
+                mappings,
+                &(first..first + request.bytes),
+            ))));
+        };
+        Err(
+            match region.owning(backing(PinnedCache::default())).release() {
+                Ok(()) => error,
+                Err(refusal) => error.note(format_args!(
+                    "then {}, so a part of the memory stays registered and must never be freed",
+                    refusal.problem()
+                )),
+            },
+        )
     }
 
     pub(crate) fn origin(&self) -> Option<Origin> {
-        self.pin.as_ref().map(|(backing, _)| backing.origin())
+        self.pin.as_ref().map(|backing| match backing {
+            Backing::Allocated { api, .. } => Origin::Allocated(*api),
+            Backing::Pages(registration, _) | Backing::Registered { registration, .. } => {
+                registration.origin
+            }
+        })
     }
 
     /// Checks that `device` may use this memory.
     pub(crate) fn check_usable_with(&self, device: &Device) -> Result<()> {
         if self.flags.contains(AllocFlags::PORTABLE) && self.device.driver() == device.driver() {
-            if !Arc::ptr_eq(&self.device.context, &device.context) {
-                // If its own context has been reset, the address may be someone else's.
-                self.device.enter()?;
-            }
-            return Ok(());
+            return self.device.check_not_reset(device);
         }
         self.device
             .check_usable_with(device, "pinned memory that is not portable")
@@ -165,42 +197,27 @@ impl Region {
     /// whoever owns registered memory must leak it: CUDA would go on using the old pages for
     /// whatever came to live at that address.
     pub(super) fn release(&mut self) -> Result<()> {
-        let Some((backing, entry)) = self.pin.take() else {
+        let Some(mut backing) = self.pin.take() else {
             return Ok(());
         };
-        let outcome = match self.device.enter() {
-            // SAFETY: we pinned it in this life of the context. Every transfer holds or borrows
-            // the region's owner until it ends, so the GPU has finished with it.
-            Ok(current) => unsafe {
-                match backing {
-                    Backing::Allocated(api, base) => current.host_free(api, base),
-                    Backing::Pages(_) => current.unregister(Api::Driver, self.start),
-                    Backing::Registered(api) => current.unregister(api, self.start),
+        let device = &self.device;
+        // SAFETY: we pinned it with this device. Every transfer holds or borrows the region's owner
+        // until it ends, so neither the GPU nor the host uses the memory any more.
+        let outcome = unsafe {
+            match &mut backing {
+                Backing::Allocated { api, base, .. } => {
+                    unless_gone(device, |current| current.host_free(*api, *base))
                 }
-            },
-            // The context took its pins with it, and its addresses may be someone else's by now.
-            Err(error) if took_its_pins(&error) => Ok(()),
-            Err(error) => Err(error),
+                Backing::Pages(registration, pages) => {
+                    registration.unregister(device, |offsets| pages.discard(offsets))
+                }
+                Backing::Registered { registration, .. } => registration.unregister(device, drop),
+            }
         };
         if outcome.is_err() {
-            mem::forget((backing, entry));
+            mem::forget(backing);
         }
         outcome
-    }
-}
-
-/// Whether the context is gone, as opposed to dead from a fault with its memory still pinned.
-fn took_its_pins(error: &Error) -> bool {
-    error.kind() == ErrorKind::ContextLost && matches!(error.code(), None | Some(4 | 709))
-}
-
-impl Backing {
-    fn origin(&self) -> Origin {
-        match self {
-            Self::Allocated(api, _) => Origin::Allocated(*api),
-            Self::Pages(_pages) => Origin::Pages,
-            Self::Registered(api) => Origin::Registered(*api),
-        }
     }
 }
 

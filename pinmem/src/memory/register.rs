@@ -1,33 +1,37 @@
 //! Pinning memory that already exists.
 #![allow(unsafe_code)]
 
-use std::fmt;
 use std::ops::DerefMut;
 use std::ptr::NonNull;
+use std::{fmt, mem, panic};
 
 use bytemuck::Pod;
 
-use super::registered::{Held, Registered, RegisteredReadOnly};
-use super::{Located, Region, alloc, explain, ledger, shared};
-use crate::os::pages;
-use crate::{AllocFlags, Api, Device, Error, Owner, RegisterFlags, Rejected, Result};
+use super::admission::Admission;
+use super::query::sealed::Located;
+use super::region::Region;
+use super::registered::{Owner, Registered, RegisteredOwner, RegisteredReadOnly};
+use super::registration::Request;
+use super::{alloc, explain, shared};
+use crate::device::Device;
+use crate::error::{Error, Rejected, Result};
+use crate::flags::{AllocFlags, Api, RegisterFlags};
+use crate::os::residency;
 
 /// How to register existing memory. Registered memory copies as fast as allocated memory.
 ///
-/// There is no guard over a borrow, since forgetting one would leave freed memory registered.
-/// Hand the memory over with [`register`](Self::register), or lend it to a closure with
+/// There is no guard over a borrow, since forgetting one would leave freed memory registered. Hand
+/// the memory over with [`register`](Self::register), or lend it to a closure with
 /// [`with_slice`](Self::with_slice).
 ///
-/// ```no_run
-/// use pinmem::{Device, DeviceBuffer, RegisterOptions, Stream};
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// use pinmem::{Api, Device, Origin, PinnedMemory, RegisterOptions};
 ///
 /// let device = Device::new(0)?;
-/// let stream = Stream::new(&device)?;
-/// let mut frame = vec![0u8; 1 << 24];
-/// let mut on_gpu = DeviceBuffer::zeroed(&device, frame.len())?;
-/// RegisterOptions::new().with_slice(&device, &mut frame, |pinned| {
-///     (0..100).try_for_each(|_| stream.upload_blocking(&*pinned, &mut on_gpu))
-/// })?;
+/// let options = RegisterOptions::new().api(Api::Runtime);
+/// let frame = options.register(&device, vec![0u8; 4096])?;
+/// assert_eq!(frame.origin(), Some(Origin::Registered(Api::Runtime)));
 /// # Ok::<(), pinmem::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,6 +40,7 @@ use crate::{AllocFlags, Api, Device, Error, Owner, RegisterFlags, Rejected, Resu
 pub struct RegisterOptions {
     flags: Option<RegisterFlags>,
     api: Api,
+    piece: Option<usize>,
     unchecked: bool,
 }
 
@@ -45,7 +50,8 @@ impl RegisterOptions {
         Self::default()
     }
 
-    /// Registers with exactly these flags.
+    /// Registers with exactly these flags, in place of the defaults. [`RegisterFlags`] has an
+    /// example.
     pub fn flags(mut self, flags: RegisterFlags) -> Self {
         self.flags = Some(flags);
         self
@@ -57,38 +63,119 @@ impl RegisterOptions {
         self
     }
 
-    /// Whether to refuse a range whose pages are not in RAM and would not fit. On by default.
+    /// Registers and unregisters the memory in pieces of `bytes`, rounded up to whole pages.
+    /// [`AllocOptions::in_pieces`](crate::AllocOptions::in_pieces) says when to choose this, and
+    /// why other libraries' copies cannot cross the pieces. Here they are counted from the start of
+    /// the page that the memory begins in.
+    ///
+    /// CUDA faults in the pages that a piece lacks while other threads wait. So write the memory
+    /// first, or read a mapped file, or else take smaller pieces.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let options = pinmem::RegisterOptions::new().in_pieces(1 << 20);
+    /// let table = options.register(&device, vec![7u8; 3 << 20])?;
+    /// let gpu = pinmem::DeviceBuffer::from_slice(&device, &table)?;
+    /// assert!(gpu.to_vec()? == table.into_inner()?);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn in_pieces(mut self, bytes: usize) -> Self {
+        self.piece = Some(bytes);
+        self
+    }
+
+    /// Whether to refuse a range if the memory that pinning it takes is beyond
+    /// [`MemoryLimits::available`](crate::MemoryLimits). Pinning takes memory for pages that are
+    /// not in RAM, and for private pages that the process has not written yet. It is on by default.
     pub fn check_memory(mut self, check: bool) -> Self {
         self.unchecked = !check;
         self
     }
 
     /// Pins the elements of `owner`, such as a `Vec` or a boxed slice.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let mut pinned = pinmem::RegisterOptions::new().register(&device, vec![0u8; 3])?;
+    /// pinned[0] = 7;
+    /// assert_eq!(pinned.into_inner()?, [7, 0, 0]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// The owner comes back in every error, with none of it pinned by this call. Only if CUDA also
+    /// refuses to unregister the [pieces](Self::in_pieces) before a failure does the error say that
+    /// the memory must never be freed.
+    ///
+    /// - [`AlreadyPinned`](crate::ErrorKind::AlreadyPinned) if part of the memory is pinned
+    ///   already.
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if its pages do not fit, or the driver
+    ///   cannot pin them.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for a shared mapping of a disk file, or
+    ///   for flags that are unknown or belong to another form of registration.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the GPU cannot register memory, or
+    ///   cannot honour the flags.
+    /// - [`Unavailable`](crate::ErrorKind::Unavailable) if [`Api::Runtime`] finds no runtime
+    ///   library.
+    /// - [`Cancelled`](crate::ErrorKind::Cancelled) if the observer given to
+    ///   [`watch_pinning`](crate::watch_pinning) says so.
+    /// - [`ContextLost`](crate::ErrorKind::ContextLost) after a reset or a fault,
+    ///   [`Forked`](crate::ErrorKind::Forked) in a forked child, and
+    ///   [`Cuda`](crate::ErrorKind::Cuda) for any other failure of the driver.
     pub fn register<O>(&self, device: &Device, owner: O) -> Result<Registered<O>, Rejected<O>>
     where
         O: Owner + DerefMut,
     {
-        self.hold(device, owner, RegisterFlags::empty())
+        self.register_owner(device, owner, RegisterFlags::empty())
             .map(Registered)
     }
 
     /// Pins the elements of `owner` for the GPU to read. The memory may be mapped read-only.
     ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let weights = pinmem::RegisterOptions::new().register_read_only(&device, vec![1u8; 64])?;
+    /// assert!(device.pointer_info(weights.as_ptr())?.is_pinned());
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
     /// # Errors
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the GPU cannot register such memory,
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a mapping that cannot be pinned, and
-    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if it does not fit. Staging works in all three.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the GPU cannot register such memory.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for a private read-only mapping of a disk
+    ///   file, such as holds a program's constants.
+    /// - [`Io`](crate::ErrorKind::Io) if `/proc/self/maps` cannot be read.
+    /// - The other errors of [`register`](Self::register).
+    ///
+    /// Staging works for memory that cannot be registered or does not fit.
     pub fn register_read_only<O: Owner>(
         &self,
         device: &Device,
         owner: O,
     ) -> Result<RegisteredReadOnly<O>, Rejected<O>> {
-        self.hold(device, owner, RegisterFlags::READ_ONLY)
+        self.register_owner(device, owner, RegisterFlags::READ_ONLY)
             .map(RegisteredReadOnly)
     }
 
-    /// Pins `slice` while `f` runs. If CUDA then refuses to unregister it, the error says so, and
-    /// the memory should be leaked.
+    /// Pins `slice` while `f` runs. Use it for memory that you cannot hand over.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// # let stream = pinmem::Stream::new(&device)?;
+    /// let gpu = pinmem::DeviceBuffer::from_slice(&device, &[1u8, 2, 3])?;
+    /// let mut frame = vec![0u8; 3];
+    /// pinmem::RegisterOptions::new()
+    ///     .with_slice(&device, &mut frame, |pinned| stream.download_blocking(&gpu, pinned))?;
+    /// assert_eq!(frame, [1, 2, 3]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`register`](Self::register), and any error of `f`. If CUDA refuses to unregister
+    /// the slice afterwards, the error says so, and the memory must never be freed.
     pub fn with_slice<T: Pod, R>(
         &self,
         device: &Device,
@@ -97,47 +184,75 @@ impl RegisterOptions {
     ) -> Result<R> {
         // SAFETY: the slice outlives the region, which is released or dropped below. Transfers
         // can borrow it only through the closure's argument, so they end before it returns.
-        let mut region = unsafe { self.slice_region(device, slice, RegisterFlags::empty()) }?;
+        let mut region =
+            unsafe { self.slice_region(device, slice, RegisterFlags::empty(), &|| ()) }?;
         let result = f(slice);
         let released = release_borrowed(&mut region);
         result.and_then(|value| released.map(|()| value))
     }
 
     /// Pins `slice` for the GPU to read while `f` runs. The memory may be mapped read-only.
+    ///
+    /// Other references to the slice may exist, and a copy through one of them is asynchronous
+    /// while the slice is pinned. So before the slice is unregistered, the call waits for all of
+    /// pinmem's work on it, whichever thread started that.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// # let stream = pinmem::Stream::new(&device)?;
+    /// let weights = vec![1u8, 2, 3];
+    /// let mut gpu = pinmem::DeviceBuffer::zeroed(&device, 3)?;
+    /// pinmem::RegisterOptions::new().with_read_only_slice(&device, &weights, |pinned| {
+    ///     stream.upload_blocking(pinned, &mut gpu)
+    /// })?;
+    /// assert_eq!(gpu.to_vec()?, weights);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`register_read_only`](Self::register_read_only), any error of `f`, and that of a
+    /// failed wait. If CUDA refuses to unregister the slice afterwards, the error says so, and the
+    /// memory must never be freed.
+    ///
+    /// # Aborts
+    /// If every way of waiting for that work fails. See [the one abort](crate#the-one-abort).
     pub fn with_read_only_slice<T: Pod, R>(
         &self,
         device: &Device,
         slice: &[T],
         f: impl FnOnce(&[T]) -> Result<R>,
     ) -> Result<R> {
-        /// Ends the registration even if `f` panics.
-        struct Loan(Region, shared::Mark);
-        impl Loan {
-            fn end(&mut self) -> Result<()> {
-                self.1.quiesce().and(release_borrowed(&mut self.0))
-            }
-        }
-        impl Drop for Loan {
-            fn drop(&mut self) {
-                let _ = self.end();
-            }
-        }
-
         let start = slice.as_ptr().addr();
-        let mark = shared::Mark::new(start..start + size_of_val(slice));
-        // SAFETY: the slice outlives the loan, which waits for work on it and then unregisters.
-        let region = unsafe { self.slice_region(device, slice, RegisterFlags::READ_ONLY) }?;
-        let mut loan = Loan(region, mark);
-        let result = f(slice);
-        let released = loan.end();
-        result.and_then(|value| released.map(|()| value))
+        let shared = shared::REGISTRY.announce(start..start + size_of_val(slice));
+        // The registration's own error is the one to report, so that of this wait is dropped.
+        let quiesce = || drop(shared.close());
+        // SAFETY: the slice outlives the region. Even if `f` panics, all work on the slice is
+        // waited for before the region is released.
+        let mut region =
+            unsafe { self.slice_region(device, slice, RegisterFlags::READ_ONLY, &quiesce) }?;
+        let result = panic::catch_unwind(panic::AssertUnwindSafe(|| f(slice)));
+        let released = shared.close().and(release_borrowed(&mut region));
+        let value = result.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
+        released.map(|()| value)
     }
 
-    /// Pins `bytes` at `start` with any flags, [`RegisterFlags::IO_MEMORY`] included.
+    /// Pins `bytes` at `start` with any flags, [`RegisterFlags::IO_MEMORY`] included. Use it for
+    /// memory that is not a slice, such as another PCIe device's. [`RawRegistration`] has an
+    /// example.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the pointer is null, or the range is not
+    /// mapped with the access that the flags need. Otherwise as for [`register`](Self::register),
+    /// or with [`RegisterFlags::READ_ONLY`] as for
+    /// [`register_read_only`](Self::register_read_only).
     ///
     /// # Safety
     /// The range stays mapped until the result is dropped or unregistered, and by then the GPU has
     /// finished with it. With [`RegisterFlags::READ_ONLY`], the GPU does not write it.
+    ///
+    /// If the result is used as an end of a copy or is lent, then until that work ends nothing else
+    /// writes the range, and if the work writes it nothing else reads it.
     pub unsafe fn register_raw(
         &self,
         device: &Device,
@@ -147,24 +262,31 @@ impl RegisterOptions {
         let start =
             NonNull::new(start).ok_or_else(|| Error::invalid("cannot register a null pointer"))?;
         // SAFETY: the caller's promise.
-        let region = unsafe { self.region(device, start, bytes, RegisterFlags::empty()) }?;
-        Ok(RawRegistration { region, bytes })
+        let region = unsafe { self.region(device, start, bytes, RegisterFlags::empty(), &|| ()) }?;
+        let read_only = (self.flags).is_some_and(|flags| flags.contains(RegisterFlags::READ_ONLY));
+        Ok(RawRegistration {
+            region,
+            bytes,
+            read_only,
+        })
     }
 
-    fn hold<O: Owner>(
+    fn register_owner<O: Owner>(
         &self,
         device: &Device,
         owner: O,
         access: RegisterFlags,
-    ) -> Result<Held<O>, Rejected<O>> {
-        // SAFETY: an `Owner`'s elements stay put when it moves, and `Held` drops it only after the
+    ) -> Result<RegisteredOwner<O>, Rejected<O>> {
+        // SAFETY: an `Owner`'s elements stay put when it moves, and `RegisteredOwner` drops it only after the
         // region has been released.
-        match unsafe { self.slice_region(device, &owner, access) } {
-            Ok(region) => Ok(Held::new(region, owner)),
+        match unsafe { self.slice_region(device, &owner, access, &|| ()) } {
+            Ok(region) => Ok(RegisteredOwner::new(region, owner)),
             Err(error) => Err(Rejected::new(error, owner)),
         }
     }
 
+    /// Registers a slice. `access` is `READ_ONLY` for the read-only forms, and otherwise empty.
+    ///
     /// # Safety
     /// As for [`Region::register`].
     unsafe fn slice_region<T>(
@@ -172,6 +294,7 @@ impl RegisterOptions {
         device: &Device,
         slice: &[T],
         access: RegisterFlags,
+        quiesce: &dyn Fn(),
     ) -> Result<Region> {
         let special = self.flags.unwrap_or_default() - RegisterFlags::default() - access;
         if special.contains(RegisterFlags::READ_ONLY) {
@@ -185,15 +308,9 @@ impl RegisterOptions {
                 "a slice is not I/O memory: use `register_raw`",
             ));
         }
+        let start = NonNull::from(slice).cast();
         // SAFETY: the caller's promise.
-        unsafe {
-            self.region(
-                device,
-                NonNull::from(slice).cast(),
-                size_of_val(slice),
-                access,
-            )
-        }
+        unsafe { self.region(device, start, size_of_val(slice), access, quiesce) }
     }
 
     /// # Safety
@@ -204,7 +321,9 @@ impl RegisterOptions {
         start: NonNull<u8>,
         bytes: usize,
         access: RegisterFlags,
+        quiesce: &dyn Fn(),
     ) -> Result<Region> {
+        alloc::check_piece(self.piece)?;
         let common = alloc::usable_flags(device, self.flags.map(AllocFlags::of_registration))?;
         let mut flags = common.for_registration() | self.flags.unwrap_or(access) | access;
         if !RegisterFlags::all().contains(flags) {
@@ -223,15 +342,30 @@ impl RegisterOptions {
                 "this GPU cannot register memory; copy it into a `PinnedBuffer` instead",
             ));
         }
+        // Linux pins page cache only for reading, so only then are the mappings needed.
+        let mut mappings = Vec::new();
         if flags.contains(RegisterFlags::READ_ONLY) {
-            flags = explain::vet_read_only(device, &range, flags)?;
+            (flags, mappings) = explain::check_read_only(device, &range, flags)?;
         }
         let checked = !self.unchecked && !flags.contains(RegisterFlags::IO_MEMORY);
-        let admit = || ledger::admit(bytes, || pages::absent_bytes(first, bytes));
-        let _admission = checked.then(admit).transpose()?;
+        let admit = || Admission::new(bytes, || residency::demand(&range));
+        let admission = checked.then(admit).transpose()?.unwrap_or_default();
+        // Pinned page cache shows in the limits only once the whole range is registered.
+        let (has_cache, mut done) = (mappings.iter().any(|it| it.is_page_cache()), 0);
+        let prepare = |end| match has_cache {
+            true => Ok(()),
+            false => admission.after_pinning(mem::replace(&mut done, end)),
+        };
+        let request = Request {
+            api: self.api,
+            start,
+            bytes,
+            flags,
+            piece: self.piece,
+        };
         // SAFETY: the caller's promise.
-        unsafe { Region::register(device, self.api, start, bytes, flags) }
-            .map_err(|error| explain::refusal(error, device, &range, flags))
+        unsafe { Region::register(device, request, &mappings, prepare, quiesce) }
+            .map_err(|error| explain::add_cause(error, device, &range, flags))
     }
 }
 
@@ -241,14 +375,32 @@ fn release_borrowed(region: &mut Region) -> Result<()> {
 }
 
 /// A range pinned by [`RegisterOptions::register_raw`], unregistered on drop.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # let device = pinmem::Device::new(0)?;
+/// let (options, mut frame) = (pinmem::RegisterOptions::new(), vec![0u8; 4096]);
+/// // SAFETY: the frame outlives the registration, and the GPU never uses it.
+/// let pinned = unsafe { options.register_raw(&device, frame.as_mut_ptr(), frame.len()) }?;
+/// assert!(device.pointer_info(frame.as_ptr())?.is_pinned());
+/// pinned.unregister()?;
+/// assert!(!device.pointer_info(frame.as_ptr())?.is_pinned());
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[must_use = "dropping it unregisters the range"]
 pub struct RawRegistration {
     region: Region,
     bytes: usize,
+    pub(crate) read_only: bool,
 }
 
 impl RawRegistration {
-    /// Unregisters now, and says whether that worked. If not, the range must never be unmapped.
+    /// Unregisters now. Unlike dropping it, this says whether that worked.
+    ///
+    /// # Errors
+    /// [`ContextLost`](crate::ErrorKind::ContextLost) if a fault has killed the context,
+    /// [`Forked`](crate::ErrorKind::Forked) in a forked child, and [`Cuda`](crate::ErrorKind::Cuda)
+    /// for any other refusal. The range then stays pinned, and must never be unmapped.
     #[doc(alias("cuMemHostUnregister", "cudaHostUnregister"))]
     pub fn unregister(mut self) -> Result<()> {
         self.region.release()
@@ -257,7 +409,8 @@ impl RawRegistration {
 
 impl Located for RawRegistration {
     fn place(&self) -> (&Region, usize, usize) {
-        (&self.region, self.region.start.addr().get(), self.bytes)
+        let start = self.region.start.as_ptr().expose_provenance();
+        (&self.region, start, self.bytes)
     }
 }
 

@@ -5,8 +5,11 @@ use std::{fmt, mem};
 
 use bytemuck::Pod;
 
-use super::{Located, Region};
-use crate::{Device, RegisterOptions, Rejected, Result};
+use super::query::sealed::Located;
+use super::region::Region;
+use super::register::RegisterOptions;
+use crate::device::Device;
+use crate::error::{Rejected, Result};
 
 pub(super) mod sealed {
     /// The sole owner of elements that do not move when it does.
@@ -15,6 +18,20 @@ pub(super) mod sealed {
 
 /// A container whose elements can be registered: a `Vec`, a boxed slice or, with the `memmap2`
 /// feature, a mapping. This trait is sealed.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # let device = pinmem::Device::new(0)?;
+/// use pinmem::{Device, Owner, RegisteredReadOnly, Result};
+///
+/// fn pin<O: Owner>(device: &Device, data: O) -> Result<RegisteredReadOnly<O>> {
+///     Ok(RegisteredReadOnly::new(device, data)?)
+/// }
+///
+/// assert_eq!(*pin(&device, vec![1u8, 2])?, [1, 2]);
+/// assert_eq!(*pin(&device, Box::<[u8]>::from([3, 4]))?, [3, 4]);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 pub trait Owner: sealed::Stable + Deref<Target = [Self::Item]> {
     /// The type of the elements.
     type Item: Pod;
@@ -30,14 +47,14 @@ impl<T: Pod> Owner for Box<[T]> {
     type Item = T;
 }
 
-/// An owner that is let go only after its memory has been unregistered.
-pub(super) struct Held<O> {
+/// An owner that is dropped or handed back only after its memory has been unregistered.
+pub(super) struct RegisteredOwner<O> {
     region: Region,
     /// `None` only while being taken apart.
     owner: Option<O>,
 }
 
-impl<O> Held<O> {
+impl<O> RegisteredOwner<O> {
     pub fn new(region: Region, owner: O) -> Self {
         let owner = Some(owner);
         Self { region, owner }
@@ -59,31 +76,49 @@ impl<O> Held<O> {
     }
 }
 
-impl<O> Drop for Held<O> {
+impl<O> Drop for RegisteredOwner<O> {
     fn drop(&mut self) {
         let _ = self.release();
     }
 }
 
 /// A `Vec`, boxed slice or mapping whose elements are pinned. It derefs to a slice only, so the
-/// owner cannot reallocate.
+/// owner cannot reallocate. Choose it over a [`PinnedBuffer`](crate::PinnedBuffer) when the data is
+/// in memory already and crosses to the GPU many times.
 ///
-/// ```no_run
+/// ```
+/// # cuda_sim::restart_on_simulator();
 /// use pinmem::{Device, Registered};
 ///
 /// let device = Device::new(0)?;
-/// let mut pinned = Registered::new(&device, vec![0.0f32; 1 << 20])?;
+/// let mut pinned = Registered::new(&device, vec![0.0f32; 2])?;
 /// pinned[0] = 1.0;
 /// let ordinary: Vec<f32> = pinned.into_inner()?;
+/// assert_eq!(ordinary, [1.0, 0.0]);
 /// # Ok::<(), pinmem::Error>(())
 /// ```
-pub struct Registered<O>(pub(super) Held<O>);
+pub struct Registered<O>(pub(super) RegisteredOwner<O>);
 
-/// Like [`Registered`], but neither the host nor a copy can write it.
-pub struct RegisteredReadOnly<O>(pub(super) Held<O>);
+/// Like [`Registered`], but neither the host nor a copy can write it, so it also takes a mapping
+/// that is read-only.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # let device = pinmem::Device::new(0)?;
+/// # let stream = pinmem::Stream::new(&device)?;
+/// let weights = pinmem::RegisteredReadOnly::new(&device, vec![1u8, 2, 3])?;
+/// let mut gpu = pinmem::DeviceBuffer::zeroed(&device, 3)?;
+/// stream.upload_blocking(&weights, &mut gpu)?;
+/// assert_eq!(gpu.to_vec()?, [1, 2, 3]);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
+pub struct RegisteredReadOnly<O>(pub(super) RegisteredOwner<O>);
 
 impl<O: Owner + DerefMut> Registered<O> {
     /// Pins the elements of `owner`. [`RegisterOptions`] gives more control.
+    ///
+    /// # Errors
+    /// As for [`RegisterOptions::register`]. The owner comes back in the error.
     pub fn new(device: &Device, owner: O) -> Result<Self, Rejected<O>> {
         RegisterOptions::new().register(device, owner)
     }
@@ -91,16 +126,24 @@ impl<O: Owner + DerefMut> Registered<O> {
 
 impl<O: Owner> RegisteredReadOnly<O> {
     /// Pins the elements of `owner`. [`RegisterOptions`] gives more control.
+    ///
+    /// # Errors
+    /// As for [`RegisterOptions::register_read_only`]. The owner comes back in the error.
     pub fn new(device: &Device, owner: O) -> Result<Self, Rejected<O>> {
         RegisterOptions::new().register_read_only(device, owner)
     }
 }
 
-macro_rules! readable {
+macro_rules! shared_methods {
     ($($name:ident),*) => {$(
         impl<O: Owner> $name<O> {
-            /// Unregisters the memory and hands its owner back. If CUDA refuses, the memory is
-            /// leaked, because it must not be freed while it is pinned.
+            /// Unregisters the memory and hands its owner back.
+            ///
+            /// # Errors
+            /// [`ContextLost`](crate::ErrorKind::ContextLost) if a fault has killed the context,
+            /// [`Forked`](crate::ErrorKind::Forked) in a forked child, and
+            /// [`Cuda`](crate::ErrorKind::Cuda) for any other refusal. The memory is then leaked,
+            /// because it must not be freed while it is pinned.
             pub fn into_inner(self) -> Result<O> {
                 self.0.into_owner()
             }
@@ -134,7 +177,7 @@ macro_rules! readable {
     )*};
 }
 
-readable!(Registered, RegisteredReadOnly);
+shared_methods!(Registered, RegisteredReadOnly);
 
 impl<O: Owner + DerefMut> DerefMut for Registered<O> {
     fn deref_mut(&mut self) -> &mut Self::Target {

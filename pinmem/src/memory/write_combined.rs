@@ -5,13 +5,30 @@ use std::sync::atomic::{Ordering, fence};
 
 use bytemuck::Pod;
 
-use super::{Located, Region};
-use crate::{AllocOptions, Device, Error, PinnedBuffer, Result};
+use super::alloc::AllocOptions;
+use super::buffer::PinnedBuffer;
+use super::query::sealed::Located;
+use super::region::Region;
+use crate::device::Device;
+use crate::error::{Error, Result};
 
 /// Pinned memory that bypasses the CPU's caches. The CPU should only write it: reads can be tens
 /// of times slower, so it does not deref to a slice.
 ///
 /// Measure before choosing it. On current hardware it seldom uploads any faster.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// use pinmem::{Device, DeviceBuffer, Stream, WriteCombinedBuffer};
+///
+/// let device = Device::new(0)?;
+/// let mut frame = WriteCombinedBuffer::zeroed(&device, 3)?;
+/// frame.write(0, &[1u8, 2, 3])?;
+/// let mut gpu = DeviceBuffer::zeroed(&device, 3)?;
+/// Stream::new(&device)?.upload_blocking(&frame, &mut gpu)?;
+/// assert_eq!(gpu.to_vec()?, [1, 2, 3]);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[doc(alias = "cudaHostAllocWriteCombined")]
 pub struct WriteCombinedBuffer<T>(PinnedBuffer<T>);
 
@@ -21,6 +38,18 @@ impl<T: Pod> WriteCombinedBuffer<T> {
     }
 
     /// Pins `len` zeroed elements. [`AllocOptions::write_combined`] gives more control.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let frame = pinmem::WriteCombinedBuffer::<u32>::zeroed(&device, 3)?;
+    /// assert_eq!(frame.read_slowly(), [0, 0, 0]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`AllocOptions::zeroed`]. The usual one is
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
     pub fn zeroed(device: &Device, len: usize) -> Result<Self> {
         AllocOptions::new().write_combined(device, len)
     }
@@ -36,6 +65,19 @@ impl<T: Pod> WriteCombinedBuffer<T> {
     }
 
     /// Copies `data` in, starting at element `offset`.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let mut frame = pinmem::WriteCombinedBuffer::<u32>::zeroed(&device, 3)?;
+    /// frame.write(1, &[7, 8])?;
+    /// assert_eq!(frame.read_slowly(), [0, 7, 8]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `data` would run past the end. Nothing
+    /// is written then.
     pub fn write(&mut self, offset: usize, data: &[T]) -> Result<()> {
         let (count, len) = (data.len(), self.len());
         let end = offset
@@ -51,6 +93,15 @@ impl<T: Pod> WriteCombinedBuffer<T> {
     }
 
     /// Sets each element to `value(index)`, in order.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let mut frame = pinmem::WriteCombinedBuffer::<u32>::zeroed(&device, 3)?;
+    /// frame.fill_with(|index| 10 * index as u32);
+    /// assert_eq!(frame.read_slowly(), [0, 10, 20]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
     pub fn fill_with(&mut self, mut value: impl FnMut(usize) -> T) {
         self.store(|all| {
             (0..)
@@ -59,14 +110,15 @@ impl<T: Pod> WriteCombinedBuffer<T> {
         });
     }
 
-    /// Copies the contents out with uncached reads. For checks, not for a hot path.
+    /// Copies the contents out. The reads are uncached, so use it for checks and not on a hot path.
     pub fn read_slowly(&self) -> Vec<T> {
         self.0.to_vec()
     }
 
     fn store(&mut self, write: impl FnOnce(&mut [T])) {
         write(&mut self.0);
-        // Write-combined stores are weakly ordered, and another thread may start the copy.
+        // Write-combined stores can linger in this core's buffers, and another thread may start the
+        // copy. The fence drains them first.
         fence(Ordering::SeqCst);
     }
 }

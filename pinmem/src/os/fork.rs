@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 static FORKED: AtomicBool = AtomicBool::new(false);
 
@@ -29,8 +29,8 @@ pub(crate) fn watch() -> Result<()> {
     Ok(())
 }
 
-/// Whether this is a forked child. Ask before taking any lock: a thread of the parent may have
-/// held it at the fork.
+/// Whether this is a forked child. A lock that another thread held at the fork is never released in
+/// the child, so ask before taking any.
 #[inline]
 pub(crate) fn in_child() -> bool {
     FORKED.load(Ordering::Relaxed)

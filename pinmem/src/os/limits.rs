@@ -1,127 +1,137 @@
 //! How much memory the machine and the process's cgroups can still give.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{fs, io};
 
-use crate::{Error, Result};
+use super::cgroup::{self, Budget, field};
+use super::page_cache;
+use crate::error::{Error, Result};
 
-/// The host memory open to this process, in bytes.
+/// The host memory open to this process, in bytes. The memory check compares each request with it,
+/// and a program can use it to size a pool or a cache.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// let limits = pinmem::MemoryLimits::read()?;
+/// assert!(limits.available <= limits.cgroup_limit.unwrap_or(limits.total));
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryLimits {
     /// The machine's RAM.
     pub total: u64,
-    /// What the machine and every enclosing cgroup can still give. Reclaimable cache counts as
-    /// available; swap does not, since pinned memory cannot use it.
+    /// What the machine and every enclosing cgroup can still give. Cache that can be reclaimed
+    /// counts as available, and so does what ZFS would give back. Page cache that pinmem holds
+    /// pinned in this process does not, nor does swap, since pinned memory cannot use it.
     pub available: u64,
-    /// The lowest limit of any enclosing cgroup, v1 or v2.
+    /// The lowest limit of any enclosing cgroup, v1 or v2. `memory.high` counts as a limit.
     pub cgroup_limit: Option<u64>,
+}
+
+/// What pinning a range takes from the available memory.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Demand {
+    /// Memory that the kernel has yet to find.
+    pub new_bytes: usize,
+    /// Page cache that is in RAM already, and that could no longer be reclaimed.
+    pub cached_bytes: usize,
+}
+
+impl Demand {
+    pub fn all_new(new_bytes: usize) -> Self {
+        Self {
+            new_bytes,
+            cached_bytes: 0,
+        }
+    }
 }
 
 impl MemoryLimits {
     /// Reads the limits as they are now.
+    ///
+    /// # Errors
+    /// [`Io`](crate::ErrorKind::Io) if the system does not tell its memory, as when `/proc` is not
+    /// mounted. A cgroup whose files cannot be read is taken to have no limit.
     pub fn read() -> Result<Self> {
-        #[cfg(windows)]
-        return windows::read();
-        #[cfg(not(windows))]
-        Self::read_from(Path::new("/"))
+        Self::read_after_pinning(0)
     }
 
-    /// Reads the limits from the `proc` and `sys` trees of a Linux system under `root`.
+    /// Reads the limits from the `proc` and `sys` trees of a Linux system under `root`, such as a
+    /// saved copy of them. Page cache that this process has pinned is not taken off.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let root = tempfile::tempdir()?;
+    /// # let root = root.path();
+    /// std::fs::create_dir(root.join("proc"))?;
+    /// std::fs::write(root.join("proc/meminfo"), "MemTotal: 8 kB\nMemAvailable: 2 kB\n")?;
+    /// assert_eq!(pinmem::MemoryLimits::read_from(root)?.available, 2048);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Io`](crate::ErrorKind::Io) if `proc/meminfo` is missing, or lacks the total or the free
+    /// memory.
     pub fn read_from(root: &Path) -> Result<Self> {
+        Self::read_linux(root, 0)
+    }
+
+    /// The limits as they will be once `cached_bytes` more of the page cache are pinned.
+    pub(crate) fn read_after_pinning(cached_bytes: usize) -> Result<Self> {
+        #[cfg(windows)]
+        if cfg!(windows) {
+            return windows::read();
+        }
+        Self::read_linux(
+            Path::new("/"),
+            page_cache::pinned_bytes() + cached_bytes as u64,
+        )
+    }
+
+    fn read_linux(root: &Path, pinned_cache: u64) -> Result<Self> {
         let failed = |cause| Error::io("read", cause).note("the file was /proc/meminfo");
         let meminfo = fs::read_to_string(root.join("proc/meminfo")).map_err(failed)?;
-        let bytes = |name| field(&meminfo, name).map(|kib| kib.saturating_mul(1024));
-        let free_and_cache = || Some(bytes("MemFree:")?.saturating_add(bytes("Cached:")?));
-        let available = bytes("MemAvailable:").or_else(free_and_cache);
-        let (Some(total), Some(available)) = (bytes("MemTotal:"), available) else {
-            return Err(failed(io::ErrorKind::InvalidData.into()));
-        };
-        let mut limits = Self {
-            total,
-            available,
-            cgroup_limit: None,
-        };
-        for (limit, room) in cgroups(root).iter().filter_map(|dir| cgroup_room(dir)) {
-            limits.available = limits.available.min(room);
-            limits.cgroup_limit = Some(limits.cgroup_limit.map_or(limit, |low| low.min(limit)));
-        }
-        Ok(limits)
+        let machine = machine_budget(&meminfo, &text(root, "proc/spl/kstat/zfs/arcstats"));
+        let machine = machine.ok_or_else(|| failed(io::ErrorKind::InvalidData.into()))?;
+        let folders = cgroup::folders(
+            &text(root, "proc/self/cgroup"),
+            &text(root, "proc/self/mountinfo"),
+        );
+        let budget = |folder| cgroup::budget(|name| text(&root.join(folder), name));
+        let cgroups: Vec<_> = folders.iter().filter_map(budget).collect();
+        // Pinned cache may be charged to another cgroup, so none loses more than the cache it has.
+        let available = |of: &Budget| of.available.saturating_sub(pinned_cache.min(of.page_cache));
+        Ok(Self {
+            total: machine.limit,
+            available: cgroups
+                .iter()
+                .map(available)
+                .fold(available(&machine), u64::min),
+            cgroup_limit: cgroups.iter().map(|cgroup| cgroup.limit).min(),
+        })
     }
 }
 
-/// The number after `name` on the line that starts with that word.
-pub(super) fn field(text: &str, name: &str) -> Option<u64> {
-    text.lines().find_map(|line| {
-        let mut words = line.split_whitespace();
-        (words.next()? == name).then(|| words.next()?.parse().ok())?
+/// The machine's budget, from the text of `/proc/meminfo` and of ZFS's `arcstats`.
+fn machine_budget(meminfo: &str, arcstats: &str) -> Option<Budget> {
+    let bytes = |name| field(meminfo, name).map(|kib| kib.saturating_mul(1024));
+    let sum = |a, b| Some(bytes(a)?.saturating_add(bytes(b)?));
+    let limit = bytes("MemTotal:")?;
+    let available = bytes("MemAvailable:").or_else(|| sum("MemFree:", "Cached:"))?;
+    // ZFS keeps its cache outside the page cache, so the kernel counts it as used. Yet under
+    // pressure it shrinks to `c_min`.
+    let zfs = || field(arcstats, "size")?.checked_sub(field(arcstats, "c_min")?);
+    Some(Budget {
+        limit,
+        available: zfs().map_or(available, |zfs| available.saturating_add(zfs).min(limit)),
+        page_cache: sum("Active(file):", "Inactive(file):").unwrap_or(available),
     })
 }
 
-fn text(path: PathBuf) -> String {
-    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
-}
-
-/// The folders of the process's memory cgroup and of its visible ancestors.
-fn cgroups(root: &Path) -> Vec<PathBuf> {
-    let has_memory = |list: &str| list.split(',').any(|name| name == "memory");
-    let memberships = text(root.join("proc/self/cgroup"));
-    let membership = |v2: bool| {
-        memberships.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            ((v2 && controllers.is_empty()) || (!v2 && has_memory(controllers))).then_some(path)
-        })
-    };
-    let folders = |mount: &str| {
-        let (place, source) = mount.split_once(" - ")?;
-        let path = match source.split(' ').collect::<Vec<_>>()[..] {
-            ["cgroup2", ..] => membership(true)?,
-            ["cgroup", _, options] if has_memory(options) => membership(false)?,
-            _ => return None,
-        };
-        let mut place = place.split(' ').skip(3).map(unescape);
-        let (subtree, mount_point) = (place.next()?, place.next()?);
-        let top = root.join(mount_point.trim_start_matches('/'));
-        let below = Path::new(path).strip_prefix(subtree).ok()?;
-        Some(
-            below
-                .ancestors()
-                .map(|dir| top.join(dir))
-                .collect::<Vec<_>>(),
-        )
-    };
-    let mounts = text(root.join("proc/self/mountinfo"));
-    mounts.lines().filter_map(folders).flatten().collect()
-}
-
-/// Undoes `mountinfo`'s escapes. systemd's unit names are full of backslashes.
-fn unescape(path: &str) -> String {
-    path.replace("\\040", " ").replace("\\134", "\\")
-}
-
-/// A cgroup's limit and what is left of it, if it has a limit.
-fn cgroup_room(dir: &Path) -> Option<(u64, u64)> {
-    /// Version 1 writes "no limit" as a number near `i64::MAX`.
-    const UNLIMITED: u64 = 1 << 62;
-    let number = |name| text(dir.join(name)).trim().parse::<u64>().ok();
-    let v2 = number("memory.max");
-    let own = v2.or_else(|| number("memory.limit_in_bytes"))?;
-    let stat = text(dir.join("memory.stat"));
-    // In version 1 this shows the limit of ancestors that a container cannot see.
-    let limit = own.min(field(&stat, "hierarchical_memory_limit").unwrap_or(u64::MAX));
-    let (usage, reclaimable): (_, &[_]) = match v2 {
-        Some(_) => (
-            "memory.current",
-            &["active_file", "inactive_file", "slab_reclaimable"],
-        ),
-        None => (
-            "memory.usage_in_bytes",
-            &["total_active_file", "total_inactive_file"],
-        ),
-    };
-    let reclaimable = reclaimable.iter().filter_map(|name| field(&stat, name));
-    let used = reclaimable.fold(number(usage).unwrap_or(0), u64::saturating_sub);
-    (limit < UNLIMITED).then(|| (limit, limit.saturating_sub(used)))
+/// The contents of a file, or nothing if it cannot be read.
+fn text(folder: &Path, name: &str) -> String {
+    String::from_utf8_lossy(&fs::read(folder.join(name)).unwrap_or_default()).into_owned()
 }
 
 #[cfg(windows)]
@@ -162,13 +172,20 @@ mod tests {
     );
 
     fn read<P: AsRef<str>, T: AsRef<str>>(files: &[(P, T)]) -> Result<(u64, Option<u64>)> {
+        read_with_pinned_cache(files, 0)
+    }
+
+    fn read_with_pinned_cache<P: AsRef<str>, T: AsRef<str>>(
+        files: &[(P, T)],
+        pinned: u64,
+    ) -> Result<(u64, Option<u64>)> {
         let root = tempfile::tempdir().unwrap();
         for (path, text) in files {
             let path = root.path().join(path.as_ref());
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text.as_ref()).unwrap();
         }
-        MemoryLimits::read_from(root.path()).map(|l| (l.available, l.cgroup_limit))
+        MemoryLimits::read_linux(root.path(), pinned).map(|l| (l.available, l.cgroup_limit))
     }
 
     #[test]
@@ -201,6 +218,23 @@ mod tests {
             ("sys/fs/cgroup/memory/memory.stat", stat),
         ]);
         assert_eq!(limits.unwrap(), (2000, Some(5000)));
+    }
+
+    #[test]
+    fn a_cgroup_loses_no_more_to_pinned_cache_than_the_cache_it_has() {
+        let files = [
+            MEMINFO,
+            V2,
+            ("proc/self/cgroup", "0::/\n"),
+            ("sys/fs/cgroup/memory.max", "5000\n"),
+            ("sys/fs/cgroup/memory.current", "4000\n"),
+            (
+                "sys/fs/cgroup/memory.stat",
+                "active_file 300\ninactive_file 700\nslab_reclaimable 50\n",
+            ),
+        ];
+        let available = |pinned| read_with_pinned_cache(&files, pinned).unwrap().0;
+        assert_eq!([0, 400, 9000].map(available), [2050, 1650, 1050]);
     }
 
     #[test]

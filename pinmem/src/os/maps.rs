@@ -4,65 +4,134 @@ use std::ops::Range;
 use std::{fs, io};
 
 /// One mapping of the process.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub(crate) struct Mapping {
     pub range: Range<usize>,
     pub readable: bool,
     pub writable: bool,
     pub shared: bool,
-    /// The file it maps, unless that lives in memory (tmpfs, hugetlbfs, memfd).
-    pub disk_file: Option<String>,
+    /// Whether it maps a file that does not live in memory, as those of tmpfs and hugetlbfs do.
+    pub on_disk: bool,
+    pub path: String,
+    pub file: FileId,
+    /// Where in the file it starts.
+    pub offset: u64,
+    /// From `smaps` only: the size of its pages, which is larger for hugetlb pages alone.
+    pub page_size: Option<usize>,
+    /// From `smaps` only: its bytes in the page tables, or if it is private the anonymous ones.
+    pub own_bytes: Option<usize>,
+}
+
+/// Tells one file from another. It is all zeros for anonymous memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct FileId {
+    pub device: u64,
+    pub inode: u64,
+}
+
+impl Mapping {
+    /// The part of `range` that lies in this mapping.
+    pub fn part(&self, range: &Range<usize>) -> Range<usize> {
+        self.range.start.max(range.start)..self.range.end.min(range.end)
+    }
+
+    /// Whether pinning it pins page cache, which the kernel could otherwise reclaim.
+    pub fn is_page_cache(&self) -> bool {
+        self.on_disk && self.shared
+    }
 }
 
 /// The mappings that overlap `range`, in order. `None` on systems that do not list them.
 pub(crate) fn overlapping(range: &Range<usize>) -> io::Result<Option<Vec<Mapping>>> {
-    if !cfg!(target_os = "linux") {
-        return Ok(None);
-    }
-    // File names need not be UTF-8.
-    let read = |path| fs::read(path).map(|text| String::from_utf8_lossy(&text).into_owned());
-    let mounts = read("/proc/self/mountinfo").unwrap_or_default();
-    Ok(Some(parse(&read("/proc/self/maps")?, &mounts, range)))
+    let listed = cfg!(target_os = "linux").then(|| read("/proc/self/maps", range));
+    listed.transpose()
 }
 
-fn parse(maps: &str, mounts: &str, wanted: &Range<usize>) -> Vec<Mapping> {
-    let mapping = |line: &str| {
-        let mut fields = line.splitn(6, ' ');
+/// The same with the figures of `smaps`, where the kernel has that file. It is slow, because the
+/// kernel walks all the page tables of the process.
+#[cfg(target_os = "linux")]
+pub(crate) fn overlapping_in_detail(range: &Range<usize>) -> Vec<Mapping> {
+    let detailed = read("/proc/self/smaps", range);
+    detailed
+        .or_else(|_| read("/proc/self/maps", range))
+        .unwrap_or_default()
+}
+
+fn read(listing: &str, range: &Range<usize>) -> io::Result<Vec<Mapping>> {
+    // File names need not be UTF-8.
+    let text = |path| fs::read(path).map(|text| String::from_utf8_lossy(&text).into_owned());
+    let mounts = text("/proc/self/mountinfo").unwrap_or_default();
+    Ok(parse(&text(listing)?, &mounts, range))
+}
+
+/// The mappings that overlap `wanted`, from the text of `maps` or `smaps` and of `mountinfo`.
+pub(crate) fn parse(maps: &str, mounts: &str, wanted: &Range<usize>) -> Vec<Mapping> {
+    let hex = |text| u64::from_str_radix(text, 16).ok();
+    let mapping = |line| {
+        let mut fields = str::splitn(line, 6, ' ');
         let (start, end) = fields.next()?.split_once('-')?;
-        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        let range = hex(start)? as usize..hex(end)? as usize;
         if range.end <= wanted.start || wanted.end <= range.start {
             return None;
         }
-        let (access, device, inode) = (fields.next()?, fields.nth(1)?, fields.next()?);
+        let (access, offset) = (fields.next()?, hex(fields.next()?)?);
+        let (major, minor) = fields.next()?.split_once(':')?;
+        let (major, minor, inode) = (hex(major)?, hex(minor)?, fields.next()?.parse().ok()?);
         let path = fields.next().unwrap_or("").trim_start();
-        let on_disk = inode != "0" && !in_memory(path, device, mounts);
         Some(Mapping {
             range,
             readable: access.contains('r'),
             writable: access.contains('w'),
             shared: access.contains('s'),
-            disk_file: on_disk.then(|| path.to_owned()),
+            // Every file system in memory has major number zero, but so have overlayfs, btrfs and
+            // NFS. Only the mount tells them apart.
+            on_disk: inode != 0 && !(major == 0 && in_memory(path, minor, mounts)),
+            path: path.to_owned(),
+            file: FileId {
+                device: major << 32 | minor,
+                inode,
+            },
+            offset,
+            ..Mapping::default()
         })
     };
-    maps.lines().filter_map(mapping).collect()
+    // In `smaps`, each mapping's line is followed by lines such as "Rss:   8 kB".
+    let as_figure = |line| str::split_once(line, ':').filter(|(name, _)| !name.contains(' '));
+    let (mut lines, mut found) = (maps.lines().peekable(), Vec::new());
+    while let Some(line) = lines.next() {
+        let Some(mut mapping) = mapping(line) else {
+            continue;
+        };
+        while let Some((name, value)) = lines.peek().and_then(|&line| as_figure(line)) {
+            let kib = value.trim_end_matches("kB").trim().parse::<usize>().ok();
+            let bytes = kib.map(|kib| kib.saturating_mul(1024));
+            match (name, mapping.shared) {
+                ("KernelPageSize", _) => mapping.page_size = bytes,
+                ("Rss", true) | ("Anonymous", false) => mapping.own_bytes = bytes,
+                _ => {}
+            }
+            lines.next();
+        }
+        found.push(mapping);
+    }
+    found
 }
 
-fn in_memory(path: &str, device: &str, mounts: &str) -> bool {
-    // Every file system in memory has major number zero. So have overlayfs, btrfs and NFS.
-    let minor = device.strip_prefix("00:");
-    let Some(minor) = minor.and_then(|minor| u32::from_str_radix(minor, 16).ok()) else {
-        return false;
-    };
+fn in_memory(path: &str, minor: u64, mounts: &str) -> bool {
     let device = format!("0:{minor}");
     let mut mounts = mounts.lines();
     match mounts.find(|mount| mount.split(' ').nth(2) == Some(&device)) {
         Some(mount) => [" - tmpfs ", " - hugetlbfs ", " - ramfs "]
             .iter()
             .any(|kind| mount.contains(kind)),
-        None => ["/memfd:", "/dev/zero", "/SYSV", "/anon_hugepage"]
-            .iter()
-            .any(|name| path.starts_with(name)),
+        None => is_nameless_memory(path),
     }
+}
+
+/// Whether `path` is what the kernel shows for shared memory that is in no mounted file system.
+pub(crate) fn is_nameless_memory(path: &str) -> bool {
+    let names = ["/memfd:", "/dev/zero", "/SYSV", "/anon_hugepage"];
+    names.iter().any(|name| path.starts_with(name))
 }
 
 #[cfg(test)]
@@ -84,7 +153,10 @@ mod tests {
     #[test]
     fn disk_files_are_told_from_memory() {
         let found = parse(MAPS, MOUNTS, &(0x1fff..0x5001));
-        let files: Vec<_> = found.iter().map(|m| m.disk_file.as_deref()).collect();
+        let files: Vec<_> = found
+            .iter()
+            .map(|m| m.on_disk.then_some(&*m.path))
+            .collect();
         let expected = [
             Some("/data/my model.bin"),
             None,
@@ -94,6 +166,20 @@ mod tests {
         ];
         assert_eq!(files, expected);
         assert!(!found[0].writable && !found[0].shared && found[3].shared && found[4].writable);
+    }
+
+    #[test]
+    fn each_figure_of_smaps_goes_to_its_own_mapping() {
+        let figures = |(n, line)| {
+            format!(
+                "{line}\nKernelPageSize: {n} kB\nRss:  1{n} kB\nAnonymous:  2{n} kB\nVmFlags: rd\n"
+            )
+        };
+        let smaps: String = MAPS.lines().enumerate().map(figures).collect();
+        let found = parse(&smaps, MOUNTS, &(0x3000..0x5000));
+        let found: Vec<_> = found.iter().map(|m| [m.page_size, m.own_bytes]).collect();
+        let expected = [[2, 22], [3, 13]].map(|kib| kib.map(|kib| Some(kib * 1024)));
+        assert_eq!(found, expected);
     }
 
     #[test]

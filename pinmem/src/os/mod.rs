@@ -2,15 +2,22 @@
 
 #[cfg(feature = "pool")]
 pub(crate) mod barrier;
+mod cgroup;
 pub(crate) mod fork;
 pub(crate) mod limits;
 pub(crate) mod maps;
+pub(crate) mod page_cache;
 #[cfg_attr(not(target_os = "linux"), path = "pages_portable.rs")]
 pub(crate) mod pages;
 pub(crate) mod parallel;
+pub(crate) mod pci;
+#[cfg(target_os = "linux")]
+pub(crate) mod residency;
 
-/// The NUMA node of the PCI device at `bus_id`, where the system knows one.
-pub(crate) fn numa_node(bus_id: &str) -> Option<u32> {
-    let path = format!("/sys/bus/pci/devices/{}/numa_node", bus_id.to_lowercase());
-    std::fs::read_to_string(path).ok()?.trim().parse().ok()
+/// Elsewhere memory is committed when it is allocated, so pinning it takes no more.
+#[cfg(not(target_os = "linux"))]
+pub(crate) mod residency {
+    pub(crate) fn demand(_: &std::ops::Range<usize>) -> super::limits::Demand {
+        Default::default()
+    }
 }

@@ -2,10 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{self, Layout};
+use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::ptr::NonNull;
 
+use crate::error::{Error, ErrorKind, Result};
+use crate::flags::HugePages;
 use crate::size::Size;
-use crate::{Error, ErrorKind, HugePages, Result};
 
 /// Zeroed memory of our own, freed on drop.
 pub(crate) struct Pages {
@@ -39,6 +42,15 @@ impl Pages {
         self.start
     }
 
+    /// There is no such choice here.
+    pub fn exclude_from_dumps(&self) {}
+
+    /// The allocator takes memory back only as a whole, so this does nothing.
+    ///
+    /// # Safety
+    /// As on Linux: nothing uses those pages any more.
+    pub unsafe fn discard(&self, _offsets: Range<usize>) {}
+
     pub fn prefer_node(&self, _node: u32) -> Result<()> {
         Err(Error::unsupported(
             "a NUMA node can be chosen on Linux only",
@@ -53,11 +65,16 @@ impl Drop for Pages {
     }
 }
 
+/// The page size of Windows, on x86-64 and on Arm.
 pub(crate) fn page_size() -> usize {
     4096
 }
 
-/// Memory is committed when it is allocated here, so pinning it needs no more.
-pub(crate) fn absent_bytes(_start: usize, _bytes: usize) -> usize {
-    0
+/// Never called here, since [`Pages::map`] refuses hugetlb pages.
+pub(crate) fn populate_hugetlb(_: &mut [MaybeUninit<u8>]) -> Result<()> {
+    Err(Error::unsupported("hugetlb pages exist on Linux only"))
+}
+
+pub(crate) fn has_default_numa_policy() -> bool {
+    true
 }

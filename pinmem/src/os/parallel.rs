@@ -1,43 +1,54 @@
 //! Spreads work on a large range over short-lived threads.
 
 use std::num::NonZero;
-use std::sync::Mutex;
-use std::thread;
+use std::{mem, thread};
 
-use crate::lock;
+use crate::error::Result;
 use crate::size::MIB;
+use crate::sync::{Mutex, lock};
 
-/// A whole number of huge pages, so that two threads never fault the same one.
-const PIECE: usize = 2 * MIB;
+/// The size of a transparent huge page on x86-64. Work is cut at multiples of it, so that two
+/// threads never fault the same one.
+pub(crate) const HUGE_PAGE: usize = 2 * MIB;
 
-/// More threads than this only queue for memory bandwidth.
-const MOST_THREADS: usize = 32;
+/// Faulting is bound by memory bandwidth, so threads beyond some number add nothing. This cap is a
+/// choice: the speed was measured on 16 cores only.
+pub(crate) const MOST_THREADS: usize = 32;
 
 /// The cores this process may use, after its affinity mask and its cgroup's quota.
 pub(crate) fn cores() -> usize {
     thread::available_parallelism().map_or(1, NonZero::get)
 }
 
-/// Calls `work(offset, piece)` for each piece of `bytes`. The caller works too, so a thread that
-/// cannot start only costs time.
-pub(crate) fn for_each_piece<B: Send>(
+pub(crate) fn default_threads() -> usize {
+    cores().min(MOST_THREADS)
+}
+
+/// Cuts `bytes` into runs, and calls `work(offset, run)` for each. The caller works too, so a thread
+/// that cannot start only costs time. A thread stops at its first error, and one error is returned.
+pub(crate) fn for_each_run<B: Send>(
     bytes: &mut [B],
     threads: Option<usize>,
-    work: impl Fn(usize, &mut [B]) + Sync,
-) {
-    let threads = match bytes.len() / PIECE {
+    work: impl Fn(usize, &mut [B]) -> Result<()> + Sync,
+) -> Result<()> {
+    let threads = match bytes.len() / HUGE_PAGE {
         0 | 1 => 1,
-        pieces => pieces.min(threads.unwrap_or_else(|| cores().min(MOST_THREADS))),
+        pages => pages.min(threads.unwrap_or_else(default_threads)),
     };
-    // Threads that fault neighbouring pieces contend for one page-table lock, so each takes a run.
-    let run = (bytes.len() / PIECE / threads / 8).max(1) * PIECE;
-    let runs = Mutex::new(bytes.chunks_mut(run).enumerate());
+    // Threads that fault neighbouring huge pages contend for one page-table lock, so each takes a
+    // long run at a time. Eight runs for each thread still let the others make up for a slow one.
+    let run_len = (bytes.len() / HUGE_PAGE / threads / 8).max(1) * HUGE_PAGE;
+    let runs = Mutex::new(bytes.chunks_mut(run_len).enumerate());
+    let outcome = Mutex::new(Ok(()));
     let drain = || {
         loop {
-            let Some((index, piece)) = lock(&runs).next() else {
+            let Some((index, run)) = lock(&runs).next() else {
                 return;
             };
-            work(index * run, piece);
+            if let Err(error) = work(index * run_len, run) {
+                *lock(&outcome) = Err(error);
+                return;
+            }
         }
     };
     thread::scope(|scope| {
@@ -49,6 +60,7 @@ pub(crate) fn for_each_piece<B: Send>(
         }
         drain();
     });
+    mem::replace(&mut *lock(&outcome), Ok(()))
 }
 
 #[cfg(test)]
@@ -57,13 +69,15 @@ mod tests {
 
     #[test]
     fn every_byte_is_visited_once_at_its_offset() {
-        for (len, threads) in [(0, None), (5, Some(4)), (3 * PIECE + 7, Some(3))] {
+        for (len, threads) in [(0, None), (5, Some(4)), (3 * HUGE_PAGE + 7, Some(3))] {
             let mut bytes = vec![0u8; len];
             let base = bytes.as_ptr().addr();
-            for_each_piece(&mut bytes, threads, |offset, piece| {
+            for_each_run(&mut bytes, threads, |offset, piece| {
                 assert_eq!(piece.as_ptr().addr(), base + offset);
                 piece.iter_mut().for_each(|byte| *byte += 1);
-            });
+                Ok(())
+            })
+            .unwrap();
             assert!(bytes == vec![1; len]);
         }
     }

@@ -1,14 +1,40 @@
 //! Rounds requests to block sizes.
 
-/// The smallest block, and what every block's size and address is a multiple of.
+/// The smallest block, and what every block's size and address is a multiple of. The driver's
+/// own small pinned allocations lie this far apart, so a lease is aligned as well as they are.
 pub(super) const GRANULE: usize = 512;
 
-/// Blocks up to here come in few enough sizes for threads to cache. Larger ones are rounded to a
-/// page only: filling one takes far longer than the pool's lock does, and cached ones would keep
-/// free space from merging.
+/// The largest block that threads cache. Filling a larger one takes far longer than the pool's lock
+/// does, so a cache would gain nothing, and its blocks would keep free space from merging. Blocks
+/// that are not cached need not come in a few sizes, so they are only rounded to a page.
 const LARGEST_CACHED: usize = 1 << 20;
 
-pub(super) const CLASSES: usize = 72;
+/// Eight classes up to 4 KiB, and eight for each of the eight doublings to [`LARGEST_CACHED`].
+pub(super) const CLASSES: usize = 8 + 8 * 8;
+
+/// What a lease needs of the pool.
+#[derive(Clone, Copy)]
+pub(super) struct Request {
+    /// What the lease asked for.
+    pub bytes: usize,
+    /// The size of its block.
+    pub size: usize,
+    /// The block's bin in a cache, if it is small enough to be cached.
+    pub class: Option<usize>,
+}
+
+impl Request {
+    #[inline(always)]
+    pub fn new(bytes: usize, padding: usize) -> Self {
+        let (size, class) = round(bytes + padding);
+        Self { bytes, size, class }
+    }
+}
+
+/// The bytes that a block must have to spare so that a `T` can be aligned in it.
+pub(super) const fn padding<T>() -> usize {
+    align_of::<T>().saturating_sub(GRANULE)
+}
 
 /// The size of the block for `bytes` (at most `isize::MAX` plus padding), and its cache class.
 #[inline]
@@ -16,7 +42,8 @@ pub(super) fn round(bytes: usize) -> (usize, Option<usize>) {
     if bytes > LARGEST_CACHED {
         return (bytes.next_multiple_of(4096), None);
     }
-    // Eight steps to each doubling from 4 KiB up, and steps of one granule below.
+    // Sizes go up in steps of one granule (2^9) as far as 8 KiB. From 4 KiB (2^12) on, each
+    // doubling has eight steps, so rounding up wastes at most an eighth.
     let last = bytes.max(1) - 1;
     let doublings = (last | 4096).ilog2() as usize - 12;
     let steps = last >> (9 + doublings);

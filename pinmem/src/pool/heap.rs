@@ -5,8 +5,24 @@ use std::collections::BTreeSet;
 /// Names a range of a slab, free or in use.
 pub(super) type NodeId = usize;
 
+/// A range that the heap has handed out.
+pub(super) struct Allocation<S> {
+    /// What [`Heap::release`] takes.
+    pub node: NodeId,
+    pub slab: S,
+    pub offset: usize,
+    pub size: usize,
+}
+
+/// Which end of a free range a block is cut from.
+#[derive(Clone, Copy)]
+pub(super) enum End {
+    Low,
+    High,
+}
+
 struct Node<S> {
-    /// `None` for a node that stands for nothing and awaits reuse.
+    /// `None` in a vacant node, which must not keep a slab alive.
     slab: Option<S>,
     offset: usize,
     size: usize,
@@ -20,8 +36,9 @@ struct Node<S> {
 /// is reused across sizes.
 pub(super) struct Heap<S> {
     nodes: Vec<Node<S>>,
-    unused: Vec<NodeId>,
-    /// The free ranges by size.
+    /// Places in `nodes` that stand for no range, and can be reused.
+    vacant: Vec<NodeId>,
+    /// The size and id of each free range. They sort by size, so one search finds the best fit.
     free: BTreeSet<(usize, NodeId)>,
     used: usize,
 }
@@ -30,7 +47,7 @@ impl<S: Clone> Heap<S> {
     pub fn new() -> Self {
         Self {
             nodes: Vec::new(),
-            unused: Vec::new(),
+            vacant: Vec::new(),
             free: BTreeSet::new(),
             used: 0,
         }
@@ -43,7 +60,7 @@ impl<S: Clone> Heap<S> {
 
     /// Adds a slab whose bytes are numbered from `offset`.
     pub fn add_slab(&mut self, slab: S, offset: usize, size: usize) {
-        self.add_free(Node {
+        let id = self.add_node(Node {
             slab: Some(slab),
             offset,
             size,
@@ -51,42 +68,65 @@ impl<S: Clone> Heap<S> {
             before: None,
             after: None,
         });
+        self.free.insert((size, id));
     }
 
-    /// Takes `size` bytes from the smallest free range that has them.
-    pub fn allocate(&mut self, size: usize) -> Option<(NodeId, S, usize)> {
-        let (found, id) = *self.free.range((size, 0)..).next()?;
+    /// Takes `size` bytes from one `end` of the smallest free range that has them.
+    pub fn allocate(&mut self, size: usize, end: End) -> Option<Allocation<S>> {
+        let (found, mut id) = *self.free.range((size, 0)..).next()?;
         self.free.remove(&(found, id));
-        let node = &mut self.nodes[id];
-        let (slab, offset, after) = (node.slab.clone()?, node.offset, node.after);
-        (node.size, node.free) = (size, false);
         if found > size {
-            let rest = self.add_free(Node {
-                slab: Some(slab.clone()),
-                offset: offset + size,
-                size: found - size,
-                free: true,
-                before: Some(id),
-                after,
-            });
-            self.link(id, Some(rest));
-            self.link(rest, after);
+            let rest;
+            (id, rest) = match end {
+                End::Low => (id, self.split(id, size)),
+                End::High => (self.split(id, found - size), id),
+            };
+            self.free.insert((found - size, rest));
         }
+        let node = &mut self.nodes[id];
+        let (slab, offset) = (node.slab.clone()?, node.offset);
+        node.free = false;
         self.used += size;
-        Some((id, slab, offset))
+        Some(Allocation {
+            node: id,
+            slab,
+            offset,
+            size,
+        })
     }
 
-    pub fn release(&mut self, mut id: NodeId) {
+    /// Cuts a free range that is off the free list after `size` bytes. Returns the second part.
+    fn split(&mut self, id: NodeId, size: usize) -> NodeId {
+        let node = &mut self.nodes[id];
+        let after = node.after;
+        let second = Node {
+            slab: node.slab.clone(),
+            offset: node.offset + size,
+            size: node.size - size,
+            free: true,
+            before: Some(id),
+            after,
+        };
+        node.size = size;
+        let second = self.add_node(second);
+        self.link(id, Some(second));
+        self.link(second, after);
+        second
+    }
+
+    /// Frees a range, and merges it with its free neighbours. Says whether its slab is now idle.
+    pub fn release(&mut self, mut id: NodeId) -> bool {
         self.used -= self.nodes[id].size;
-        if let Some(after) = self.claim_if_free(self.nodes[id].after) {
+        if let Some(after) = self.unlist_if_free(self.nodes[id].after) {
             self.absorb(id, after);
         }
-        if let Some(before) = self.claim_if_free(self.nodes[id].before) {
+        if let Some(before) = self.unlist_if_free(self.nodes[id].before) {
             self.absorb(before, id);
             id = before;
         }
         self.nodes[id].free = true;
         self.free.insert((self.nodes[id].size, id));
+        self.is_whole_slab(id)
     }
 
     /// The bytes in slabs of which nothing is in use.
@@ -102,21 +142,24 @@ impl<S: Clone> Heap<S> {
                 break;
             }
             self.free.remove(&(size, id));
-            slabs.extend(self.retire(id));
+            slabs.extend(self.vacate(id));
             removed += size;
         }
         (slabs, removed)
     }
 
+    /// The idle slabs, largest first. Free neighbours merge, so each is one range with none.
     fn idle(&self) -> impl Iterator<Item = (usize, NodeId)> {
-        let whole =
-            |&(_, id): &(usize, NodeId)| self.nodes[id].before.or(self.nodes[id].after).is_none();
-        self.free.iter().rev().copied().filter(whole)
+        let free = self.free.iter().rev().copied();
+        free.filter(|&(_, id)| self.is_whole_slab(id))
     }
 
-    fn add_free(&mut self, node: Node<S>) -> NodeId {
-        let id = self.unused.pop().unwrap_or(self.nodes.len());
-        self.free.insert((node.size, id));
+    fn is_whole_slab(&self, id: NodeId) -> bool {
+        self.nodes[id].before.or(self.nodes[id].after).is_none()
+    }
+
+    fn add_node(&mut self, node: Node<S>) -> NodeId {
+        let id = self.vacant.pop().unwrap_or(self.nodes.len());
         match self.nodes.get_mut(id) {
             Some(place) => *place = node,
             None => self.nodes.push(node),
@@ -124,7 +167,8 @@ impl<S: Clone> Heap<S> {
         id
     }
 
-    fn claim_if_free(&mut self, id: Option<NodeId>) -> Option<NodeId> {
+    /// If `id` is free, takes it off the free list so that it can be merged.
+    fn unlist_if_free(&mut self, id: Option<NodeId>) -> Option<NodeId> {
         id.filter(|&id| self.nodes[id].free && self.free.remove(&(self.nodes[id].size, id)))
     }
 
@@ -132,7 +176,7 @@ impl<S: Clone> Heap<S> {
     fn absorb(&mut self, id: NodeId, after: NodeId) {
         self.nodes[id].size += self.nodes[after].size;
         self.link(id, self.nodes[after].after);
-        self.retire(after);
+        self.vacate(after);
     }
 
     fn link(&mut self, id: NodeId, after: Option<NodeId>) {
@@ -142,8 +186,8 @@ impl<S: Clone> Heap<S> {
         }
     }
 
-    fn retire(&mut self, id: NodeId) -> Option<S> {
-        self.unused.push(id);
+    fn vacate(&mut self, id: NodeId) -> Option<S> {
+        self.vacant.push(id);
         self.nodes[id].slab.take()
     }
 }
@@ -169,18 +213,30 @@ mod tests {
             for _ in 0..500 {
                 let size = rng.usize(1..24);
                 if live.is_empty() || rng.u8(..5) < 3 {
-                    let (best, found) = (best_gap(&model, size), heap.allocate(size));
+                    let end = if rng.bool() { End::Low } else { End::High };
+                    let (best, found) = (best_gap(&model, size), heap.allocate(size, end));
                     assert_eq!(found.is_some(), best.is_some());
-                    if let Some((id, slab, offset)) = found {
-                        let gap = model[slab][offset..].iter().take_while(|&&used| !used);
-                        assert_eq!(Some(gap.count()), best);
+                    if let Some(Allocation {
+                        node, slab, offset, ..
+                    }) = found
+                    {
+                        let is_free = |used: &&bool| !**used;
+                        let gap = match end {
+                            End::Low => model[slab][offset..].iter().take_while(is_free).count(),
+                            End::High => model[slab][..offset + size]
+                                .iter()
+                                .rev()
+                                .take_while(is_free)
+                                .count(),
+                        };
+                        assert_eq!(Some(gap), best);
                         model[slab][offset..offset + size].fill(true);
-                        live.push((id, slab, offset..offset + size));
+                        live.push((node, slab, offset..offset + size));
                     }
                 } else {
                     let (id, slab, range) = live.swap_remove(rng.usize(..live.len()));
-                    heap.release(id);
                     model[slab][range].fill(false);
+                    assert_eq!(heap.release(id), !model[slab].contains(&true));
                 }
                 let idle = model.iter().filter(|slab| !slab.contains(&true)).count();
                 assert_eq!(heap.idle_bytes(), idle * SLAB);
@@ -189,10 +245,10 @@ mod tests {
                     model.as_flattened().iter().filter(|&&used| used).count()
                 );
             }
-            live.into_iter().for_each(|(id, ..)| heap.release(id));
+            live.into_iter().for_each(|(id, ..)| _ = heap.release(id));
             assert_eq!(heap.remove_idle(1).1, SLAB);
             assert_eq!(heap.remove_idle(usize::MAX).0.len(), 2);
-            assert!(heap.allocate(1).is_none());
+            assert!(heap.allocate(1, End::Low).is_none());
         }
     }
 }

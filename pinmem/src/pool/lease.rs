@@ -7,28 +7,75 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::Handle;
-use super::class::GRANULE;
-use super::core::{Block, Fence};
+use super::allocator::{Allocator, Block};
+use super::class::{Request, padding};
+use super::parked::Fence;
+#[cfg(feature = "async")]
+use super::task::Acquire;
 use crate::api::RawEvent;
-use crate::memory::{Keeper, Region};
+use crate::error::Result;
+use crate::memory::{Keeper, PinnedBuffer, Region};
 use crate::os::fork;
 use crate::size::bytes_of;
-use crate::{PinnedBuffer, Result};
 
-/// Both branches end in one construction, which keeps the buffer in registers. Merged in memory,
-/// it is copied with wide loads that stall.
+/// Leases `len` elements. If they take no bytes, no block is needed, and `empty` gives what
+/// stands in for one.
 #[inline(always)]
-pub(super) fn lease<T: Pod>(pool: &Handle, len: usize) -> Result<PinnedBuffer<T>> {
+pub(super) fn lease<T: Pod>(
+    allocator: &Arc<Allocator>,
+    len: usize,
+    empty: impl FnOnce() -> Result<Box<dyn Keeper>>,
+) -> Result<PinnedBuffer<T>> {
     fork::refuse_in_child()?;
-    let (bytes, align) = (bytes_of::<T>(len)?, align_of::<T>());
-    let (start, keeper): (_, Box<dyn Keeper>) = if bytes == 0 {
-        (align, no_bytes(pool)?)
-    } else {
-        let block =
-            pool.core
-                .acquire(bytes, align.saturating_sub(GRANULE), pool.options.timeout)?;
-        (block.address.next_multiple_of(align), block)
+    let block = match bytes_of::<T>(len)? {
+        0 => None,
+        bytes => Some(allocator.acquire(bytes, padding::<T>())?),
+    };
+    into_buffer(block, len, empty)
+}
+
+/// As [`lease`], if a block is ready. It neither waits nor pins.
+pub(super) fn try_lease<T: Pod>(
+    allocator: &Arc<Allocator>,
+    len: usize,
+    empty: impl FnOnce() -> Result<Box<dyn Keeper>>,
+) -> Option<PinnedBuffer<T>> {
+    fork::refuse_in_child().ok()?;
+    let block = match bytes_of::<T>(len).ok()? {
+        0 => None,
+        bytes => Some(allocator.try_acquire(Request::new(bytes, padding::<T>()))?),
+    };
+    into_buffer(block, len, empty).ok()
+}
+
+/// As [`lease`], for a task.
+#[cfg(feature = "async")]
+pub(super) async fn lease_async<T: Pod>(
+    allocator: &Arc<Allocator>,
+    len: usize,
+    empty: impl FnOnce() -> Result<Box<dyn Keeper>>,
+) -> Result<PinnedBuffer<T>> {
+    let block = match bytes_of::<T>(len)? {
+        0 => None,
+        bytes => Some(Acquire::new(allocator, Request::new(bytes, padding::<T>())).await?),
+    };
+    into_buffer(block, len, empty)
+}
+
+/// `block` was acquired for `len` elements and their padding, or is `None` if they take no bytes.
+///
+/// If each branch built a `PinnedBuffer`, the compiler would pass it through memory, with wide
+/// loads that stall on the narrow stores before them. Built in one place, it stays in registers.
+#[inline(always)]
+fn into_buffer<T: Pod>(
+    block: Option<Box<Block>>,
+    len: usize,
+    empty: impl FnOnce() -> Result<Box<dyn Keeper>>,
+) -> Result<PinnedBuffer<T>> {
+    let align = align_of::<T>();
+    let (start, keeper): (_, Box<dyn Keeper>) = match block {
+        Some(block) => (block.range.offset.next_multiple_of(align), block),
+        None => (align, empty()?),
     };
     // SAFETY: with no bytes, any aligned address will do. A block lies in its slab, starts on a
     // granule, and has the padding to spare for alignment. A slab is initialised when it is pinned,
@@ -42,18 +89,11 @@ pub(super) fn lease<T: Pod>(pool: &Handle, len: usize) -> Result<PinnedBuffer<T>
     })
 }
 
-#[cold]
-fn no_bytes(pool: &Handle) -> Result<Box<dyn Keeper>> {
-    Ok(pool
-        .options
-        .alloc
-        .zeroed::<u8>(&pool.device, 0)?
-        .into_keeper())
-}
-
+/// A thread of the parent may have held the pool's lock at a `fork`, so a child leaks its blocks.
 impl Keeper for Block {
     fn region(&self) -> &Region {
-        self.slab
+        self.range
+            .slab
             .downcast_ref()
             .expect("a pool's slabs are regions")
     }
@@ -80,5 +120,9 @@ impl Fence for RawEvent {
 
     fn wait(&self) -> Result<()> {
         RawEvent::wait(self)
+    }
+
+    fn position(&self) -> (u64, u64) {
+        RawEvent::position(self)
     }
 }

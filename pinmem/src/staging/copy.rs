@@ -8,19 +8,23 @@ use std::slice;
 /// A way to copy between slices of one length.
 pub(super) type Copier = fn(&mut [u8], &[u8]);
 
-/// Copies past the caches. `memcpy` does that only for sizes far larger than a slice of the ring.
+/// Copies with stores that bypass the caches. `memcpy` switches to those only at sizes far larger
+/// than a slice of the ring, so it cannot serve.
 pub(super) fn streaming(to: &mut [u8], from: &[u8]) {
-    // The fence would cost more than the copy.
+    // Such stores must end in a fence, which takes longer than an ordinary copy of a few lines.
     if to.len() < 1024 {
         return to.copy_from_slice(from);
     }
     #[cfg(target_arch = "x86_64")]
     {
-        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        use std::arch::x86_64::{
+            __m128i, _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
+        };
 
         #[derive(Clone, Copy)]
         #[repr(C, align(64))]
         struct Line([__m128i; 4]);
+        const PAGE_LINES: usize = 4096 / size_of::<Line>();
 
         // SAFETY: any bytes are a valid `Line`.
         let (head, lines, tail) = unsafe { to.align_to_mut::<Line>() };
@@ -28,12 +32,32 @@ pub(super) fn streaming(to: &mut [u8], from: &[u8]) {
         let (from_lines, from_tail) = from.split_at(size_of_val(lines));
         head.copy_from_slice(from_head);
         tail.copy_from_slice(from_tail);
-        for (line, from) in lines.iter_mut().zip(from_lines.chunks_exact(64)) {
-            for (part, from) in line.0.iter_mut().zip(from.chunks_exact(16)) {
-                // SAFETY: `from` has 16 bytes and `part` is aligned. Nothing touches the
-                // destination again before the fence below.
-                unsafe { _mm_stream_si128(part, _mm_loadu_si128(from.as_ptr().cast())) }
+        let copy_line = |line: &mut Line, from: &[u8; 64]| {
+            let from = from.as_ptr().cast::<__m128i>();
+            let four_lines_on = from.wrapping_add(16);
+            // SAFETY: `from` has four parts, `line` is aligned, and a prefetch may name any address.
+            // Nothing touches the destination again before the fence below.
+            unsafe {
+                _mm_prefetch::<_MM_HINT_T0>(four_lines_on.cast());
+                let parts = [0, 1, 2, 3].map(|part| _mm_loadu_si128(from.add(part)));
+                for (to, part) in line.0.iter_mut().zip(parts) {
+                    _mm_stream_si128(to, part);
+                }
             }
+        };
+        // The CPU reads ahead only within a page, so four pages are copied side by side. On an H200
+        // host that made one thread's downloads about 1.4 times as fast.
+        let (groups, rest) = lines.as_chunks_mut::<{ 4 * PAGE_LINES }>();
+        let (from_groups, from_rest) = from_lines.as_chunks().0.as_chunks::<{ 4 * PAGE_LINES }>();
+        for (group, from) in groups.iter_mut().zip(from_groups) {
+            for line in 0..PAGE_LINES {
+                for at in [0, 1, 2, 3].map(|page| page * PAGE_LINES + line) {
+                    copy_line(&mut group[at], &from[at]);
+                }
+            }
+        }
+        for (line, from) in rest.iter_mut().zip(from_rest) {
+            copy_line(line, from);
         }
         // SAFETY: every x86-64 has SSE.
         unsafe { _mm_sfence() }
@@ -43,16 +67,16 @@ pub(super) fn streaming(to: &mut [u8], from: &[u8]) {
 }
 
 /// A slice that several threads use disjoint parts of.
-pub(super) struct Scattered<'a> {
+pub(super) struct DisjointSlice<'a> {
     start: *mut u8,
     len: usize,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
 // SAFETY: the only access is `with`, whose callers keep to disjoint ranges.
-unsafe impl Sync for Scattered<'_> {}
+unsafe impl Sync for DisjointSlice<'_> {}
 
-impl<'a> Scattered<'a> {
+impl<'a> DisjointSlice<'a> {
     pub fn new(bytes: &'a mut [u8]) -> Self {
         Self {
             start: bytes.as_mut_ptr(),
@@ -112,10 +136,10 @@ mod tests {
     #[test]
     fn a_streaming_copy_writes_exactly_its_range() {
         let mut rng = fastrand::Rng::with_seed(7);
-        let from: Vec<u8> = (0..2600).map(|_| rng.u8(1..)).collect();
-        for _ in 0..500 {
-            let (at, source, len) = (rng.usize(..100), rng.usize(..100), rng.usize(..2500));
-            let (mut to, mut expected) = ([0; 2600], [0; 2600]);
+        let from: Vec<u8> = (0..40_100).map(|_| rng.u8(1..)).collect();
+        for longest in [2500, 40_000].repeat(500) {
+            let (at, source, len) = (rng.usize(..100), rng.usize(..100), rng.usize(..longest));
+            let (mut to, mut expected) = ([0; 40_100], [0; 40_100]);
             streaming(&mut to[at..at + len], &from[source..source + len]);
             expected[at..at + len].copy_from_slice(&from[source..source + len]);
             assert_eq!(to, expected);

@@ -1,118 +1,127 @@
 //! The ring and the threads that a stager keeps from one transfer to the next.
 
-use std::ops::Range;
+use super::job::Handler;
+use super::layout::ALIGN;
+use super::pipeline::{Pipeline, Resources};
+use super::plan::StagingPlan;
+use super::progress::{self, Observer};
+use super::segments::{self, RangeError};
+use super::workers::Workers;
+use crate::device::Device;
+use crate::error::Result;
+use crate::memory::{AllocOptions, PinnedBuffer};
+use crate::os::parallel::cores;
+use crate::size::MIB;
+use crate::sync::Mutex;
+use crate::transfer::Stream;
+use crate::transfer::endpoint::sealed::Submission;
 
-use super::board::Cut;
-use super::copy::{self, Copier};
-use super::crew::Crew;
-use super::io::Partial;
-use super::job::{Handler, Job};
-use super::{Observer, Progress};
-use crate::api::Direction;
-use crate::transfer::endpoint::sealed::{Op, Span};
-use crate::{AllocOptions, Device, PinnedBuffer, Result, lock};
+/// The default number of threads. A dozen or so fill a PCIe 5 link (docs/performance.md), and a
+/// host whose memory is busy needs a few more.
+const MOST_THREADS: usize = 16;
 
-/// Waking a thread costs about as much as copying this.
-const WAKE_COST: usize = 128 << 10;
+/// The GPU is slow to reach lines in a core's own cache, 2 MiB on the Xeons measured, so the ring
+/// must be at least as large as those caches together.
+const RING_PER_THREAD: usize = 2 * MIB;
 
-/// The GPU writes at less than half speed to lines that a core still has in its own cache. Each
-/// thread of a download must read this much of the ring, so that it has evicted them by then.
-const RING_PER_READER: usize = 3 << 20;
+/// A ring that outgrows the shared cache spills to main memory. This size suited every H100 and
+/// H200 host that was measured with all of its cores.
+const USUAL_RING: usize = 32 * MIB;
 
-/// The device end of a transfer.
-#[derive(Clone, Copy)]
-pub(super) struct Target {
-    pub direction: Direction,
-    pub address: u64,
-    pub bytes: usize,
-}
+/// A few threads come round such a ring too slowly to find its lines still cached, so they get only
+/// this much each. On one core of an H200 host, that made a long download 1.7 to 2.6 times as fast.
+const MOST_RING_PER_THREAD: usize = 4 * MIB;
 
-impl Target {
-    pub fn new<T>(direction: Direction, span: Span) -> Self {
-        Self {
-            direction,
-            address: span.address,
-            bytes: span.len * size_of::<T>(),
-        }
-    }
-}
+/// Up to this size the driver's own copy of pageable memory is as fast as waking threads. At twice
+/// the size, staging was 1.1 to 1.5 times as fast on an H100 host (`pinmem-cli bench stage`).
+const DIRECT_UP_TO: usize = 512 << 10;
 
-/// A [`Handler`] that several threads call at once.
-pub(super) type SharedHandler<'a> = dyn Fn(Range<usize>, &mut [u8]) -> Partial + Sync + 'a;
+/// One thread does just what the driver does. On H200 hosts it staged this much at 0.8 to 1.05
+/// times the driver's speed, and gained only on longer transfers.
+const DIRECT_UP_TO_ON_ONE_CORE: usize = 4 * MIB;
 
-/// Fills a place in the ring with a range of the data, using the copier.
-type Filler<'a> = dyn Fn(Range<usize>, &mut [u8], Copier) + Sync + 'a;
-
-/// The CPU's part of a transfer.
-pub(super) enum Work<'a> {
-    /// Ranges may be handled in any order, on any thread. Each is dealt once.
-    Parallel(&'a SharedHandler<'a>),
-    /// The same, for an upload from memory: the engine chooses how to copy.
-    Copy(&'a Filler<'a>),
-    /// Ranges are handled in order, on the calling thread.
-    InOrder(&'a mut Handler<'a>),
-}
+/// A bound on the ring for callers who ask for very many threads. It is no measured optimum.
+const DEFAULT_MAX_BYTES: usize = 256 * MIB;
 
 pub(super) struct Engine {
     pub device: Device,
     pub threads: usize,
     pub ring_bytes: usize,
-    pub alloc: AllocOptions,
-    pub observer: Option<Observer>,
-    pub ring: Option<PinnedBuffer<u8>>,
-    pub crew: Crew,
+    /// The largest slice that is left to the driver.
+    pub direct_up_to: usize,
+    alloc: AllocOptions,
+    pub observer: Option<Mutex<Observer>>,
+    ring: Option<PinnedBuffer<u8>>,
+    workers: Workers,
 }
 
 impl Engine {
-    /// Returns when the transfer has ended. The caller holds the device range until then.
+    pub fn new(
+        device: &Device,
+        threads: Option<usize>,
+        max_bytes: Option<usize>,
+        alloc: AllocOptions,
+    ) -> Self {
+        let (threads, direct_up_to) = match threads {
+            Some(threads) => (threads, DIRECT_UP_TO),
+            None => match cores() {
+                1 => (1, DIRECT_UP_TO_ON_ONE_CORE),
+                cores => (cores.min(MOST_THREADS), DIRECT_UP_TO),
+            },
+        };
+        let [least, most] =
+            [RING_PER_THREAD, MOST_RING_PER_THREAD].map(|each| threads.saturating_mul(each));
+        let wished = USUAL_RING.clamp(least, most);
+        let ring_bytes = wished.min(max_bytes.unwrap_or(DEFAULT_MAX_BYTES)) / ALIGN * ALIGN;
+        Self {
+            device: device.clone(),
+            // A thread needs a slice to work on while the GPU copies another, and the smallest slice
+            // has 64 KiB. More threads than that allows would only wait.
+            threads: threads.min(ring_bytes.div_ceil(128 << 10)),
+            ring_bytes,
+            direct_up_to,
+            alloc,
+            observer: None,
+            ring: None,
+            workers: Workers::default(),
+        }
+    }
+
+    pub fn begin<'a>(&self, stream: &'a Stream) -> Result<Submission<'a>> {
+        self.device
+            .check_usable_with(stream.device(), "the stager")?;
+        stream.begin()
+    }
+
+    /// Checks the whole plan and then moves it. `caller` handles a reader or a writer.
     #[allow(unsafe_code)]
-    pub fn run(&mut self, op: &Op<'_>, target: Target, work: Work<'_>) -> Result<()> {
-        if target.bytes == 0 {
+    pub fn run(
+        &mut self,
+        stream: &Stream,
+        mut plan: StagingPlan<'_>,
+        caller: Option<&mut Handler<'_>>,
+    ) -> Result<(), RangeError> {
+        let submission = self.begin(stream)?;
+        let segments = plan.take_segments(&submission)?;
+        let total = segments.iter().map(|segment| segment.device.len).sum();
+        let lists = segments::into_lists(segments)?;
+        if lists.is_empty() {
             return Ok(());
         }
         let ring = match &mut self.ring {
             Some(ring) => ring,
             none => none.insert(self.alloc.zeroed(&self.device, self.ring_bytes)?),
         };
-        let upload = target.direction == Direction::Upload;
-        let most = match work {
-            Work::InOrder(_) => 1,
-            _ if upload => self.threads,
-            _ => self.threads.min((ring.len() / RING_PER_READER).max(4)),
+        // Direct I/O needs aligned memory, and CUDA aligns a small allocation only to 512 bytes.
+        let start = ring.as_ptr().addr().wrapping_neg() % ALIGN;
+        let len = (ring.len() - start) / ALIGN * ALIGN;
+        let resources = Resources {
+            ring: &mut ring[start..start + len],
+            workers: &mut self.workers,
+            threads: self.threads,
         };
-        // They are woken in turn, so the best number grows with the root of the size.
-        let threads = (target.bytes / WAKE_COST).isqrt().clamp(1, most);
-        // The GPU also reads slowly from a core's own cache. In a long upload the lines have moved
-        // on to the shared cache by their turn, which spares main memory two trips. A short one is
-        // over before that pays, and does better past the caches.
-        let streaming = matches!(work, Work::Copy(_)) && target.bytes / 4 <= ring.len();
-        let copier: Copier = if streaming {
-            copy::streaming
-        } else {
-            <[u8]>::copy_from_slice
-        };
-        let cut = Cut::new(target.bytes, ring.len(), threads, upload && !streaming);
-        // SAFETY: our caller holds the device range, and the job ends in this function.
-        let job = unsafe { Job::new(&op.stream.raw, target, cut, ring, self.observer.as_ref()) };
-        let mut share = |handler: &SharedHandler<'_>| {
-            self.crew
-                .run((0..threads).map(|_| || job.work(&mut { handler })))
-        };
-        match work {
-            Work::InOrder(handler) => job.work(handler),
-            Work::Parallel(handler) => share(handler),
-            Work::Copy(fill) => share(&|range, to| {
-                fill(range, to, copier);
-                Ok(())
-            }),
-        }
-        job.finish()
-    }
-
-    /// Tells the observer of a transfer that needed no staging.
-    pub fn report_whole(&self, total: usize) {
-        if let Some(observer) = &self.observer {
-            lock(observer).1(Progress { done: total, total });
-        }
+        let count = progress::counter(self.observer.as_ref(), total);
+        // SAFETY: the plan holds the device memory until this function returns.
+        unsafe { Pipeline::run(&stream.raw, &count, resources, &lists, caller) }
     }
 }

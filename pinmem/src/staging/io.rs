@@ -1,103 +1,95 @@
 //! Reads and writes whole pieces, and says how far a failed one got.
 
-use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::ops::Range;
 
-use crate::Error;
+use crate::error::{Error, Result};
 
-/// A failure, and how many bytes into the piece it lies.
-pub(super) type Partial = Result<(), (usize, Error)>;
-
-pub(super) fn read(reader: &mut impl Read, to: &mut [u8]) -> Partial {
-    let ended = (
-        ErrorKind::UnexpectedEof,
-        "the input ends here, short of the destination's length",
-    );
-    repeat("read", to.len(), ended, |done| reader.read(&mut to[done..]))
+/// An error, and how many bytes were moved before it.
+pub(super) struct Failure {
+    pub offset: usize,
+    pub error: Error,
 }
 
-pub(super) fn write(writer: &mut impl Write, from: &[u8]) -> Partial {
-    let full = (ErrorKind::WriteZero, "the output takes no more");
-    repeat("write", from.len(), full, |done| {
-        writer.write(&from[done..])
-    })
+pub(super) type Outcome = Result<(), Failure>;
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { offset: 0, error }
+    }
 }
 
-fn repeat(
+impl Failure {
+    /// The same failure, in data that has `bytes` more in front.
+    pub fn after(mut self, bytes: usize) -> Self {
+        self.offset += bytes;
+        self
+    }
+
+    /// Whichever lies nearer the start, or in a tie the other, which was seen first.
+    pub fn or_earlier(self, other: Option<Self>) -> Self {
+        let earlier = other.filter(|other| other.offset <= self.offset);
+        earlier.unwrap_or(self)
+    }
+}
+
+/// What a read and a write that move nothing mean.
+pub(super) const ENDED: (ErrorKind, &str) = (
+    ErrorKind::UnexpectedEof,
+    "the input ends here, short of the destination's length",
+);
+pub(super) const FULL: (ErrorKind, &str) = (ErrorKind::WriteZero, "the output takes no more");
+
+pub(super) fn read(reader: &mut impl Read, to: &mut [u8]) -> Outcome {
+    repeat("read", to.len(), ENDED, |done| reader.read(&mut to[done..]))
+}
+
+pub(super) fn write(writer: &mut impl Write, from: &[u8]) -> Outcome {
+    repeat("write", from.len(), FULL, |at| writer.write(&from[at..]))
+}
+
+/// Flushes a writer after a transfer of `total` bytes, failed or not, and gives the final outcome.
+///
+/// A writer may hold in a buffer what it has accepted, and does not say how much. So those bytes
+/// count as arrived only once a flush succeeds, and without one no byte does.
+pub(super) fn flush(writer: &mut impl Write, written: Result<()>, total: usize) -> Result<()> {
+    match (writer.flush(), written) {
+        (Ok(()), written) => written,
+        (Err(cause), Ok(())) => Err(Error::io("flush", cause).at(0, total)),
+        (Err(cause), Err(error)) => Err(error
+            .note(format_args!("resume from 0, as flush failed too: {cause}"))
+            .resume_from(0)),
+    }
+}
+
+/// Calls `step` with the bytes moved so far until they are `len`. `stalled` is the error for a step
+/// that moves nothing.
+pub(super) fn repeat(
     call: &'static str,
     len: usize,
     stalled: (ErrorKind, &str),
     mut step: impl FnMut(usize) -> io::Result<usize>,
-) -> Partial {
+) -> Outcome {
+    const PIPE_ADVICE: &str = "pass a pipe or socket as a reader or writer";
     let mut done = 0;
     while done < len {
         let cause = match step(done) {
             Ok(0) => io::Error::new(stalled.0, stalled.1),
-            Ok(count) => {
-                done = done.saturating_add(count);
+            Ok(count) if count <= len - done => {
+                done += count;
                 continue;
             }
+            Ok(count) => io::Error::new(
+                ErrorKind::InvalidData,
+                format!("it claims {count} bytes of a buffer of {}", len - done),
+            ),
             Err(cause) if cause.kind() == ErrorKind::Interrupted => continue,
-            Err(cause) if cause.kind() == ErrorKind::NotSeekable => {
-                let error =
-                    Error::io(call, cause).note("pass a pipe or socket as a reader or writer");
-                return Err((done, error));
-            }
             Err(cause) => cause,
         };
-        return Err((done, Error::io(call, cause)));
+        let error = match cause.kind() {
+            ErrorKind::NotSeekable => Error::io(call, cause).note(PIPE_ADVICE),
+            _ => Error::io(call, cause),
+        };
+        return Err(Failure::from(error).after(done));
     }
     Ok(())
-}
-
-/// A position in a file that other threads use too.
-pub(super) struct At<'a>(&'a File, u64);
-
-impl<'a> At<'a> {
-    /// Where `piece` lies, for data that starts at `offset`. The system refuses one that is too far.
-    pub fn new(file: &'a File, offset: u64, piece: Range<usize>) -> Self {
-        Self(file, offset.saturating_add(piece.start as u64))
-    }
-}
-
-impl Read for At<'_> {
-    fn read(&mut self, to: &mut [u8]) -> io::Result<usize> {
-        #[cfg(unix)]
-        let count = std::os::unix::fs::FileExt::read_at(self.0, to, self.1)?;
-        #[cfg(windows)]
-        let count = std::os::windows::fs::FileExt::seek_read(self.0, to, self.1)?;
-        self.1 += count as u64;
-        Ok(count)
-    }
-}
-
-impl Write for At<'_> {
-    fn write(&mut self, from: &[u8]) -> io::Result<usize> {
-        #[cfg(unix)]
-        let count = std::os::unix::fs::FileExt::write_at(self.0, from, self.1)?;
-        #[cfg(windows)]
-        let count = std::os::windows::fs::FileExt::seek_write(self.0, from, self.1)?;
-        self.1 += count as u64;
-        Ok(count)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// Whether writes go to the end of the file, wherever they are aimed.
-#[cfg(target_os = "linux")]
-#[allow(unsafe_code)]
-pub(super) fn appends(file: &File) -> bool {
-    use std::os::fd::AsRawFd;
-    // SAFETY: the descriptor is open, and its flags are only read.
-    let flags = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GETFL) };
-    flags != -1 && flags & libc::O_APPEND != 0
-}
-
-#[cfg(not(target_os = "linux"))]
-pub(super) fn appends(_: &File) -> bool {
-    false
 }

@@ -1,217 +1,220 @@
-//! One staged transfer under way: threads take tasks from a board and do them.
+//! One staged transfer under way: threads take tasks from the scheduler and do them.
 #![allow(unsafe_code)]
 
-use std::hint;
+use std::mem;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::PoisonError;
 
-use super::board::{Board, Cut, Done, Place, Task};
-use super::copy::Scattered;
-use super::engine::Target;
-use super::io::Partial;
-use super::{Observer, Progress};
-use crate::api::{Direction, RawEvent, RawStream};
-use crate::{Error, Result, lock};
-
-/// A chunk comes free about this often, and waking a sleeping thread takes nearly as long.
-const SPIN: Duration = Duration::from_micros(200);
+use super::copy::DisjointSlice;
+use super::dispatch::{SPIN, spin_until};
+use super::io::{Failure, Outcome};
+use super::layout::ChunkLayout;
+use super::scheduler::{Done, Place, Scheduler, Task};
+use crate::error::Result;
+use crate::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use crate::sync::{Condvar, Mutex, MutexGuard, lock};
 
 /// Does the CPU's part for a range of the data: fills or empties its place in the ring.
-pub(super) type Handler<'a> = dyn FnMut(Range<usize>, &mut [u8]) -> Partial + 'a;
+pub(super) type Handler<'a> = dyn FnMut(Range<usize>, &mut [u8]) -> Outcome + 'a;
 
-pub(super) struct Job<'a> {
-    stream: &'a RawStream,
-    target: Target,
-    ring: Scattered<'a>,
-    state: Mutex<State>,
-    /// Counts the changes that concern idle threads, for those that spin.
+/// The GPU's part of a transfer: a stream, or in the model check a stand-in.
+pub(super) trait CopyQueue {
+    /// Marks the end of a copy.
+    type Event;
+
+    /// Starts copying between a range of the data on the device and the ring at address `host`.
+    ///
+    /// # Safety
+    /// Nothing else uses either place until a wait has covered the copy, even after an error.
+    unsafe fn enqueue(&self, data: Range<usize>, host: u64) -> Result<Self::Event>;
+
+    fn wait(&self, event: Self::Event) -> Result<()>;
+
+    /// Returns only when no copy is running.
+    fn wait_or_abort(&self);
+}
+
+pub(super) struct Job<'a, Q: CopyQueue> {
+    queue: &'a Q,
+    ring: DisjointSlice<'a>,
+    /// Called outside the lock with each piece that has reached its destination.
+    on_arrival: &'a (dyn Fn(Range<usize>) + Sync),
+    state: Mutex<State<Q::Event>>,
+    /// Counts the changes that concern the leader when it is idle. It changes only under the lock,
+    /// and the leader reads it without while it spins.
     changes: AtomicUsize,
     changed: Condvar,
-    observer: Option<&'a Observer>,
 }
 
-struct State {
-    board: Board<RawEvent>,
+struct State<E> {
+    scheduler: Scheduler<E>,
+    /// Set when a thread panics.
     stopped: bool,
-    sleepers: usize,
-    /// The failure nearest the start, with its offset.
-    failure: Option<(usize, Error)>,
+    leader_sleeps: bool,
+    /// The failure nearest the start of the data.
+    failure: Option<Failure>,
 }
 
-impl<'a> Job<'a> {
+impl<E> State<E> {
+    fn is_over(&self) -> bool {
+        self.stopped || self.scheduler.is_finished()
+    }
+}
+
+impl<'a, Q: CopyQueue> Job<'a, Q> {
     /// # Safety
-    /// The target's device range stays allocated, and is this job's to use, until the job drops.
+    /// The queue's device memory stays allocated, and is this job's to use, until the job drops.
     /// The job is not forgotten.
     pub unsafe fn new(
-        stream: &'a RawStream,
-        target: Target,
-        cut: Cut,
+        queue: &'a Q,
+        (layout, upload): (ChunkLayout, bool),
         ring: &'a mut [u8],
-        observer: Option<&'a Observer>,
+        on_arrival: &'a (dyn Fn(Range<usize>) + Sync),
     ) -> Self {
-        let board = Board::new(cut, target.direction == Direction::Upload);
         Self {
-            stream,
-            target,
-            ring: Scattered::new(&mut ring[..cut.ring]),
+            queue,
+            ring: DisjointSlice::new(&mut ring[..layout.ring]),
+            on_arrival,
             state: Mutex::new(State {
-                board,
+                scheduler: Scheduler::new(layout, upload),
                 stopped: false,
-                sleepers: 0,
+                leader_sleeps: false,
                 failure: None,
             }),
             changes: AtomicUsize::new(0),
             changed: Condvar::new(),
-            observer: observer.inspect(|observer| lock(observer).0 = 0),
         }
     }
 
-    /// Does tasks until the data has arrived or some thread has failed or panicked.
-    pub fn work(&self, handler: &mut Handler<'_>) {
-        struct Stop<'a, 'b>(&'a Job<'b>);
-        impl Drop for Stop<'_, '_> {
+    /// Does tasks until all before the earliest failure has arrived, or some thread has panicked.
+    /// One thread leads a job. It calls `call_for_help` whenever there are tasks to spare.
+    pub fn lead(&self, handler: &mut Handler<'_>, call_for_help: &dyn Fn()) {
+        loop {
+            let state = self.do_ready_tasks(handler, call_for_help);
+            if state.is_over() {
+                return;
+            }
+            self.idle(state);
+        }
+    }
+
+    /// Like [`lead`](Self::lead), for any other thread, but returns as soon as no task is ready.
+    pub fn help(&self, handler: &mut Handler<'_>, call_for_help: &dyn Fn()) {
+        drop(self.do_ready_tasks(handler, call_for_help));
+    }
+
+    fn do_ready_tasks(
+        &self,
+        handler: &mut Handler<'_>,
+        call_for_help: &dyn Fn(),
+    ) -> MutexGuard<'_, State<Q::Event>> {
+        struct StopOnPanic<'a, 'b, Q: CopyQueue>(&'a Job<'b, Q>);
+        impl<Q: CopyQueue> Drop for StopOnPanic<'_, '_, Q> {
             fn drop(&mut self) {
-                drop(self.0.change(|state| state.stopped = true));
+                let mut state = lock(&self.0.state);
+                state.stopped = true;
+                self.0.wake_leader(&state);
             }
         }
 
-        let _stop = Stop(self);
-        if let Err((offset, error)) = self.do_tasks(handler) {
-            let failure = &mut lock(&self.state).failure;
-            if failure
-                .as_ref()
-                .is_none_or(|(earlier, _)| offset < *earlier)
-            {
-                *failure = Some((offset, error));
-            }
-        }
-    }
-
-    /// The outcome, once every thread has left [`work`](Self::work).
-    pub fn finish(self) -> Result<()> {
-        let failure = lock(&self.state).failure.take();
-        failure.map_or(Ok(()), |(offset, error)| {
-            Err(error.at(offset, self.target.bytes))
-        })
-    }
-
-    fn do_tasks(&self, handler: &mut Handler<'_>) -> Partial {
+        let stop = StopOnPanic(self);
         let mut state = lock(&self.state);
-        while !state.stopped && state.board.arrived() < self.target.bytes {
-            let Some(task) = state.board.take() else {
-                state = self.idle(state);
-                continue;
-            };
+        while !state.is_over()
+            && let Some(task) = state.scheduler.take()
+        {
+            let has_more = state.scheduler.has_task();
+            if has_more {
+                self.wake_leader(&state);
+            }
             drop(state);
-            let done = self.perform(task, handler)?;
-            state = self.change(|state| state.board.report(done));
-            if let Some(observer) = self.observer {
-                let arrived = state.board.arrived();
+            if has_more {
+                call_for_help();
+            }
+            let (done, outcome) = self.perform(task, handler);
+            state = lock(&self.state);
+            if let Err(failure) = outcome {
+                state.scheduler.truncate(failure.offset);
+                state.failure = Some(failure.or_earlier(state.failure.take()));
+            }
+            let arrived = done.and_then(|done| state.scheduler.report(done));
+            if state.is_over() {
+                self.wake_leader(&state);
+            }
+            if let Some(data) = arrived {
                 drop(state);
-                self.tell(observer, arrived);
+                (self.on_arrival)(data);
                 state = lock(&self.state);
             }
         }
-        Ok(())
+        mem::forget(stop);
+        state
     }
 
-    fn tell(&self, observer: &Observer, done: usize) {
-        let (told, observer) = &mut *lock(observer);
-        if done > *told {
-            *told = done;
-            observer(Progress {
-                done,
-                total: self.target.bytes,
-            });
-        }
+    /// The outcome, once every thread has left the job. Nothing is in flight afterwards.
+    pub fn finish(self) -> Outcome {
+        let failure = lock(&self.state).failure.take();
+        let failure = failure.inspect(|_| self.queue.wait_or_abort());
+        failure.map_or(Ok(()), Err)
     }
 
     fn perform(
         &self,
-        task: Task<RawEvent>,
+        task: Task<Q::Event>,
         handler: &mut Handler<'_>,
-    ) -> Result<Done<RawEvent>, (usize, Error)> {
-        let in_ring = |place: &Place| place.in_ring..place.in_ring + place.data.len();
-        match task {
+    ) -> (Option<Done<Q::Event>>, Outcome) {
+        let (Task::Cpu(place) | Task::Enqueue(place) | Task::Wait(place, _)) = &task;
+        let Place { data, in_ring } = place.clone();
+        let (start, in_ring) = (data.start, in_ring..in_ring + data.len());
+        let (done, outcome) = match task {
             Task::Cpu(slice) => {
-                // SAFETY: the board gives this part of the ring to no other task or copy.
-                let handled = unsafe {
-                    self.ring
-                        .with(in_ring(&slice), |bytes| handler(slice.data.clone(), bytes))
-                };
-                handled.map_err(|(done, error)| (slice.data.start + done, error))?;
-                Ok(Done::Cpu(slice))
+                // SAFETY: the scheduler gives this part of the ring to no other task or copy.
+                let outcome = unsafe { self.ring.with(in_ring, |bytes| handler(data, bytes)) };
+                (Some(Done::Cpu(slice)), outcome)
             }
             Task::Enqueue(piece) => {
-                let host = self.ring.address(piece.in_ring);
-                let (device, bytes) = (
-                    self.target.address + piece.data.start as u64,
-                    piece.data.len(),
-                );
-                // The handler may have made another context current since the last copy.
-                let end = self.stream.context.enter().and_then(|current| {
-                    // SAFETY: the board keeps the chunk and the device range for this copy until it
-                    // has been waited for. If it never is, dropping the job waits.
-                    unsafe {
-                        current.enqueue_copy(
-                            self.stream,
-                            self.target.direction,
-                            host,
-                            device,
-                            bytes,
-                        )
-                    }?;
-                    RawEvent::record(&current, self.stream, false)
-                });
-                let end = end.map_err(|error| (piece.data.start, error))?;
-                Ok(Done::Enqueued(piece, end))
+                // SAFETY: the scheduler keeps the chunk and the device range for this copy until a
+                // wait for it succeeds. If none does, `finish` or dropping the job waits.
+                match unsafe { self.queue.enqueue(data, self.ring.address(in_ring.start)) } {
+                    Ok(event) => (Some(Done::Enqueued(piece, event)), Ok(())),
+                    Err(error) => (None, Err(error.into())),
+                }
             }
-            Task::Wait(piece, end) => {
-                end.wait().map_err(|error| (piece.data.start, error))?;
-                Ok(Done::Waited(piece))
+            Task::Wait(piece, event) => {
+                let outcome = self.queue.wait(event).map_err(Failure::from);
+                (Some(Done::Waited(piece)), outcome)
             }
-        }
+        };
+        (done, outcome.map_err(|failure| failure.after(start)))
     }
 
-    fn change(&self, change: impl FnOnce(&mut State)) -> MutexGuard<'_, State> {
-        let mut state = lock(&self.state);
-        change(&mut state);
-        if state.stopped || state.board.has_work_to_share() {
-            self.changes.fetch_add(1, Relaxed);
-            if state.sleepers > 0 {
-                self.changed.notify_all();
-            }
+    fn wake_leader(&self, state: &State<Q::Event>) {
+        self.changes.fetch_add(1, Relaxed);
+        if state.leader_sleeps {
+            self.changed.notify_one();
         }
-        state
     }
 
     /// Returns once the state may have changed.
-    fn idle<'s>(&'s self, state: MutexGuard<'s, State>) -> MutexGuard<'s, State> {
-        let (seen, began) = (self.changes.load(Relaxed), Instant::now());
+    fn idle(&self, state: MutexGuard<'_, State<Q::Event>>) {
+        let seen = self.changes.load(Relaxed);
+        let has_changed = || self.changes.load(Relaxed) != seen;
         drop(state);
-        while self.changes.load(Relaxed) == seen && began.elapsed() < SPIN {
-            (0..16).for_each(|_| hint::spin_loop());
-        }
+        spin_until(SPIN, has_changed);
         let mut state = lock(&self.state);
-        if self.changes.load(Relaxed) == seen {
-            state.sleepers += 1;
-            state = self
-                .changed
-                .wait(state)
-                .unwrap_or_else(PoisonError::into_inner);
-            state.sleepers -= 1;
+        if !has_changed() {
+            state.leader_sleeps = true;
+            let woken = self.changed.wait(state);
+            woken.unwrap_or_else(PoisonError::into_inner).leader_sleeps = false;
         }
-        state
     }
 }
 
-/// After an error or a panic, copies may still be using the ring and the caller's device memory.
-impl Drop for Job<'_> {
+/// After a panic, copies may still be using the ring and the caller's device memory.
+impl<Q: CopyQueue> Drop for Job<'_, Q> {
     fn drop(&mut self) {
-        if lock(&self.state).board.arrived() < self.target.bytes {
-            self.stream.settle();
+        let state = lock(&self.state);
+        if state.failure.is_some() || !state.scheduler.is_finished() {
+            self.queue.wait_or_abort();
         }
     }
 }

@@ -2,41 +2,37 @@
 
 use std::fmt;
 
-use super::board::ALIGN;
-use super::crew::Crew;
 use super::engine::Engine;
-use super::{Observer, Stager};
-use crate::os::parallel::cores;
-use crate::size::MIB;
-use crate::{AllocOptions, Device, Error, Result};
-
-/// Enough to fill a PCIe 5 link on a host whose memory is busy.
-const MOST_THREADS: usize = 16;
-
-/// The ring has to outgrow the threads' own caches, which the GPU is slow to reach into, and yet
-/// fit in the cache that they share.
-const RING_PER_THREAD: usize = 2 * MIB;
-const SMALLEST_RING: usize = 32 * MIB;
-const DEFAULT_MAX_BYTES: usize = 256 * MIB;
-
-/// How far a staged transfer has got, in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Progress {
-    /// What has arrived.
-    pub done: usize,
-    /// The size of the transfer.
-    pub total: usize,
-}
+use super::layout::ALIGN;
+use super::progress::{Observer, Progress};
+use super::stager::Stager;
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::memory::AllocOptions;
+use crate::sync::Mutex;
 
 /// How much a [`Stager`] may use, and who watches it.
+///
+/// # Examples
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// use pinmem::{Device, DeviceBuffer, StagerOptions, Stream};
+///
+/// let device = Device::new(0)?;
+/// let mut stager = StagerOptions::new().threads(2).max_bytes(1 << 20).build(&device)?;
+/// let data = vec![3u8; 4 << 20];
+/// let mut gpu = DeviceBuffer::zeroed(&device, data.len())?;
+/// stager.upload(&Stream::new(&device)?, &data, &mut gpu)?;
+/// assert_eq!(gpu.to_vec()?, data);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[derive(Default)]
 #[must_use]
 pub struct StagerOptions {
     threads: Option<usize>,
     max_bytes: Option<usize>,
     alloc: AllocOptions,
-    observer: Option<Observer>,
+    observer: Option<Mutex<Observer>>,
 }
 
 impl StagerOptions {
@@ -53,7 +49,7 @@ impl StagerOptions {
     }
 
     /// Pins at most this much: 256 MiB by default, and no less than 8 KiB. Within that bound a
-    /// stager pins 32 MiB, or 2 MiB a thread if that is more.
+    /// stager pins 32 MiB, but at least 2 MiB and at most 4 MiB for each thread.
     pub fn max_bytes(mut self, bytes: usize) -> Self {
         self.max_bytes = Some(bytes);
         self
@@ -67,12 +63,31 @@ impl StagerOptions {
 
     /// Calls `observer` as pieces arrive: on any of the threads, but one call at a time, and with
     /// `done` rising to `total`.
+    ///
+    /// # Examples
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// use pinmem::{Device, DeviceBuffer, StagerOptions, Stream};
+    ///
+    /// let device = Device::new(0)?;
+    /// let (sender, reports) = std::sync::mpsc::channel();
+    /// let options = StagerOptions::new().on_progress(move |progress| _ = sender.send(progress));
+    /// let mut gpu = DeviceBuffer::<u8>::zeroed(&device, 1 << 20)?;
+    /// options.build(&device)?.upload(&Stream::new(&device)?, &vec![1; 1 << 20], &mut gpu)?;
+    /// assert_eq!(reports.iter().last().unwrap().done, 1 << 20);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
     pub fn on_progress(mut self, observer: impl FnMut(Progress) + Send + 'static) -> Self {
-        self.observer = Some(Observer::new((0, Box::new(observer))));
+        let callback = Box::new(observer);
+        self.observer = Some(Mutex::new(Observer { callback, done: 0 }));
         self
     }
 
-    /// Creates the stager.
+    /// Creates the stager. It pins nothing and starts no thread until a transfer needs them.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for no threads or less than 8 KiB. That kind
+    /// or [`Unsupported`](crate::ErrorKind::Unsupported) for allocation options that cannot be met.
     pub fn build(self, device: &Device) -> Result<Stager> {
         if self.threads == Some(0) {
             return Err(Error::invalid("the thread count must be at least 1"));
@@ -83,23 +98,9 @@ impl StagerOptions {
             ));
         }
         self.alloc.check(device)?;
-        Ok(self.finish(device))
-    }
-
-    pub(super) fn finish(self, device: &Device) -> Stager {
-        let threads = self.threads.unwrap_or_else(|| cores().min(MOST_THREADS));
-        let wished = threads.saturating_mul(RING_PER_THREAD).max(SMALLEST_RING);
-        let ring_bytes = wished.min(self.max_bytes.unwrap_or(DEFAULT_MAX_BYTES)) / ALIGN * ALIGN;
-        Stager(Engine {
-            device: device.clone(),
-            // A thread with no slice of the ring to work on would only wait.
-            threads: threads.min(ring_bytes.div_ceil(128 << 10)),
-            ring_bytes,
-            alloc: self.alloc,
-            observer: self.observer,
-            ring: None,
-            crew: Crew::default(),
-        })
+        let mut engine = Engine::new(device, self.threads, self.max_bytes, self.alloc);
+        engine.observer = self.observer;
+        Ok(Stager(engine))
     }
 }
 

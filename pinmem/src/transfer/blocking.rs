@@ -3,15 +3,40 @@
 
 use bytemuck::Pod;
 
+use super::{DeviceDest, DeviceSource, Endpoint, HostDest, HostSource, Stream};
 use crate::api::RawStream;
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::DeviceBuffer;
 use crate::size::Size;
-use crate::{
-    Device, DeviceBuffer, DeviceDest, DeviceSource, Endpoint, Error, ErrorKind, HostDest,
-    HostSource, Result, Stream,
-};
 
 impl Stream {
-    /// Copies to the GPU after the stream's earlier work, and waits.
+    /// Copies to the GPU after the stream's earlier work, and waits. It is the simplest and, for
+    /// one small copy, the fastest way, since it records no event.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let mut gpu = DeviceBuffer::zeroed(&device, 4)?;
+    /// stream.upload_blocking(&[1u8, 2], gpu.slice_mut(2..)?)?;
+    /// assert_eq!(gpu.to_vec()?, [0, 0, 1, 2]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`LengthMismatch`](crate::ErrorKind::LengthMismatch) if the two ends differ in length.
+    /// - [`WrongDevice`](crate::ErrorKind::WrongDevice) if an end belongs to another device than
+    ///   the stream.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if a [`Part`](crate::Part) is out of
+    ///   range, or the host end runs past the pinned range that it starts in.
+    /// - [`Capturing`](crate::ErrorKind::Capturing) if the stream is capturing a graph.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
+    ///
+    /// # Aborts
+    /// If the wait fails, and every other way of waiting fails too: see [the one
+    /// abort](crate#the-one-abort).
     #[doc(alias("cuMemcpyHtoD", "cudaMemcpy"))]
     pub fn upload_blocking<S, D>(&self, host: S, device: D) -> Result<()>
     where
@@ -22,6 +47,25 @@ impl Stream {
     }
 
     /// Copies from the GPU after the stream's earlier work, and waits.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let gpu = DeviceBuffer::from_slice(&device, &[1u8, 2, 3])?;
+    /// let mut tail = [0; 2];
+    /// stream.download_blocking(gpu.slice(1..)?, &mut tail)?;
+    /// assert_eq!(tail, [2, 3]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`upload_blocking`](Self::upload_blocking).
+    ///
+    /// # Aborts
+    /// If the wait fails, and every other way of waiting fails too: see [the one
+    /// abort](crate#the-one-abort).
     #[doc(alias = "cuMemcpyDtoH")]
     pub fn download_blocking<S, D>(&self, device: S, host: D) -> Result<()>
     where
@@ -32,10 +76,14 @@ impl Stream {
     }
 
     fn copy_now(&self, source: impl Endpoint, mut dest: impl Endpoint) -> Result<()> {
-        let op = self.begin()?;
-        let copy = op.plan(&source, &mut dest)?;
-        // SAFETY: both endpoints live until this function returns.
-        unsafe { op.run(copy) }
+        let submission = self.begin()?;
+        let is_brief = |bytes| match bytes {
+            Some(bytes) => self.raw.is_brief(&submission.current, bytes),
+            None => Ok(false),
+        };
+        // SAFETY: both endpoints outlive `finish`, which returns only when the copy has ended.
+        let brief = unsafe { submission.copy(&source, &mut dest, is_brief) }?;
+        self.raw.finish(&submission.current, brief)
     }
 
     fn per_thread(device: &Device) -> Self {
@@ -45,13 +93,41 @@ impl Stream {
 
 impl<T: Pod> DeviceBuffer<T> {
     /// Allocates a copy of `data`.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let gpu = DeviceBuffer::from_slice(&device, &[1.0f32, 2.0])?;
+    /// assert_eq!(gpu.to_vec()?, [1.0, 2.0]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the GPU has no room.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `data` runs past a pinned range that
+    ///   it starts in.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
+    ///
+    /// # Aborts
+    /// If the wait fails, and every other way of waiting fails too: see [the one
+    /// abort](crate#the-one-abort).
     pub fn from_slice(device: &Device, data: &[T]) -> Result<Self> {
         let mut buffer = Self::unfilled(device, data.len())?;
         Stream::per_thread(device).upload_blocking(data, &mut buffer)?;
         Ok(buffer)
     }
 
-    /// Copies the contents into a new `Vec`.
+    /// Copies the contents into a new `Vec`, at the speed of pageable memory.
+    ///
+    /// # Errors
+    /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the host has no room.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
+    ///
+    /// # Aborts
+    /// If the wait fails, and every other way of waiting fails too: see [the one
+    /// abort](crate#the-one-abort).
     pub fn to_vec(&self) -> Result<Vec<T>> {
         let mut data = bytemuck::allocation::try_zeroed_vec(self.len()).map_err(|()| {
             let size = Size::of(self.len() * size_of::<T>());

@@ -1,13 +1,30 @@
-//! What a transfer holds: one endpoint, or a tuple of them.
+//! What a transfer holds: one endpoint, or a tuple or `Vec` of them.
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::{fmt, ptr};
 
-use super::endpoint::sealed::{After, Op, Sealed, Side};
-use crate::{Endpoint, Result};
+use super::endpoint::sealed::{After, Sealed, Side, Submission};
+use super::{Endpoint, watcher};
+use crate::error::Result;
+use crate::memory::shared::AccessKind;
 
-/// One [`Endpoint`], or a tuple of up to eight. This trait is sealed.
+/// One [`Endpoint`], a tuple of up to eight, or a `Vec` of any number. This trait is sealed.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # use pinmem::*;
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let host = PinnedBuffer::<f32>::zeroed(&device, 3)?;
+/// let gpu = DeviceBuffer::<u8>::zeroed(&device, 5)?;
+/// let running = stream.lend((host, gpu), |(host, gpu)| {
+///     assert_eq!((host.len(), gpu.len()), (3, 5));
+///     Ok(())
+/// })?;
+/// let (host, gpu) = running.wait()?;
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 pub trait Buffers: Sealed + Sized {
     /// What a transfer hands back: each endpoint's [`Ready`](Endpoint::Ready).
     type Output;
@@ -15,11 +32,15 @@ pub trait Buffers: Sealed + Sized {
     /// What a launch closure is given: a [`KernelArg`] for each endpoint.
     type Args;
 
+    /// As for an [`Endpoint`]: whether any of them owns its memory.
     #[doc(hidden)]
-    fn args(&mut self, op: &Op<'_>) -> Result<Self::Args>;
+    const ANY_OWNS: bool;
 
     #[doc(hidden)]
-    fn into_output(self, op: &Op<'_>) -> Self::Output;
+    fn args(&mut self, submission: &Submission<'_>) -> Result<Self::Args>;
+
+    #[doc(hidden)]
+    fn into_output(self, submission: &Submission<'_>) -> Self::Output;
 
     #[doc(hidden)]
     fn park_all(self, after: &After<'_>)
@@ -30,12 +51,16 @@ pub trait Buffers: Sealed + Sized {
 impl<E: Endpoint> Buffers for E {
     type Output = E::Ready;
     type Args = KernelArg<E::Item>;
+    const ANY_OWNS: bool = E::OWNS;
 
-    fn args(&mut self, op: &Op<'_>) -> Result<Self::Args> {
-        let span = self.locate_mut(op)?;
+    fn args(&mut self, submission: &Submission<'_>) -> Result<Self::Args> {
+        let span = self.locate_mut(submission)?;
         let bytes = span.len * size_of::<E::Item>();
+        submission.announce(span, bytes, AccessKind::Loan)?;
         let address = match E::Side::HOST {
-            true => op.current.mapped_range(span.address as usize, bytes)?,
+            true => submission
+                .current
+                .mapped_range(span.address as usize, bytes)?,
             false => span.address,
         };
         Ok(KernelArg {
@@ -45,8 +70,8 @@ impl<E: Endpoint> Buffers for E {
         })
     }
 
-    fn into_output(self, op: &Op<'_>) -> E::Ready {
-        self.into_ready(op)
+    fn into_output(self, submission: &Submission<'_>) -> E::Ready {
+        self.into_ready(submission)
     }
 
     fn park_all(self, after: &After<'_>)
@@ -57,19 +82,47 @@ impl<E: Endpoint> Buffers for E {
     }
 }
 
+impl<B> Sealed for Vec<B> {}
+impl<B: Buffers> Buffers for Vec<B> {
+    type Output = Vec<B::Output>;
+    type Args = Vec<B::Args>;
+    const ANY_OWNS: bool = B::ANY_OWNS;
+
+    fn args(&mut self, submission: &Submission<'_>) -> Result<Self::Args> {
+        let args = |(index, buffers): (usize, &mut B)| {
+            buffers.args(submission).map_err(|e| e.in_piece(index))
+        };
+        self.iter_mut().enumerate().map(args).collect()
+    }
+
+    fn into_output(self, submission: &Submission<'_>) -> Self::Output {
+        let output = |buffers: B| buffers.into_output(submission);
+        self.into_iter().map(output).collect()
+    }
+
+    /// There may be thousands, so they wait for their event together.
+    fn park_all(self, after: &After<'_>)
+    where
+        Self: Send + 'static,
+    {
+        watcher::release_after(after.0, self);
+    }
+}
+
 macro_rules! tuples {
     ($(($($name:ident $index:tt),+))*) => {$(
         impl<$($name),+> Sealed for ($($name,)+) {}
         impl<$($name: Buffers + Send),+> Buffers for ($($name,)+) {
             type Output = ($($name::Output,)+);
             type Args = ($($name::Args,)+);
+            const ANY_OWNS: bool = $($name::ANY_OWNS)||+;
 
-            fn args(&mut self, op: &Op<'_>) -> Result<Self::Args> {
-                Ok(($(self.$index.args(op)?,)+))
+            fn args(&mut self, submission: &Submission<'_>) -> Result<Self::Args> {
+                Ok(($(self.$index.args(submission)?,)+))
             }
 
-            fn into_output(self, op: &Op<'_>) -> Self::Output {
-                ($(self.$index.into_output(op),)+)
+            fn into_output(self, submission: &Submission<'_>) -> Self::Output {
+                ($(self.$index.into_output(submission),)+)
             }
 
             fn park_all(self, after: &After<'_>)
@@ -103,6 +156,21 @@ for_tuples!(tuples);
 ///
 /// It is valid only for work that the launch closure enqueues on the lending stream. The kernel
 /// may write the memory only if it was lent by value or by `&mut`, and is not read-only.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # use pinmem::*;
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let gpu = DeviceBuffer::<f32>::zeroed(&device, 100)?;
+/// let address = gpu.address();
+/// stream.lend(Part::new(gpu, 10..), |data| {
+///     assert_eq!((data.address(), data.len()), (address + 40, 90));
+///     let params = [data.as_param()]; // for `cuLaunchKernel`
+///     Ok(())
+/// })?;
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct KernelArg<T> {
     pub(crate) address: u64,

@@ -2,37 +2,36 @@
 
 use bytemuck::Pod;
 
+use super::{Event, Stream};
 use crate::api::Current;
-use crate::{Event, Result, Stream};
+#[cfg(feature = "batch")]
+use crate::batch::Layout;
+use crate::error::Result;
 
 /// Public in name only: nothing outside the crate can name or make these, which seals the traits
 /// and keeps their hidden methods from being called.
 #[allow(missing_debug_implementations)]
 pub(crate) mod sealed {
-    use std::cell::RefCell;
+    use std::cell::{Cell, RefCell};
 
     use super::{Current, Event, Stream};
-    use crate::memory::shared::Use;
+    pub(crate) use crate::memory::Span;
+    use crate::memory::shared::SliceAccess;
 
     pub trait Sealed {}
 
     /// Work that is being enqueued on a stream.
-    pub struct Op<'a> {
+    pub struct Submission<'a> {
         pub(crate) stream: &'a Stream,
         /// The plain shared slices that it uses, which someone may have registered for a while.
-        pub(crate) uses: RefCell<Vec<Use>>,
+        pub(crate) uses: RefCell<Vec<SliceAccess<'static>>>,
+        /// The address of the event that it last waited for. Thousands of buffers can share one.
+        pub(crate) last_awaited: Cell<usize>,
         pub(crate) current: Current<'a>,
     }
 
     /// The event after which something is to be released.
     pub struct After<'a>(pub(crate) &'a Event);
-
-    /// Where an endpoint's elements are.
-    #[derive(Clone, Copy)]
-    pub struct Span {
-        pub(crate) address: u64,
-        pub(crate) len: usize,
-    }
 
     pub trait Side {
         const HOST: bool;
@@ -59,17 +58,37 @@ pub(crate) mod sealed {
     pub enum Writable {}
 }
 
-use sealed::{After, Gpu, Host, Op, Sealed, Side, Span, Writable};
+use sealed::{After, Gpu, Host, Sealed, Side, Span, Submission, Writable};
 
 /// Memory that a copy or a kernel can use. This trait is sealed.
 ///
 /// | | Source or destination | Source only |
 /// |---|---|---|
-/// | Host | [`PinnedBuffer`](crate::PinnedBuffer), [`WriteCombinedBuffer`](crate::WriteCombinedBuffer), [`Registered`](crate::Registered), `&mut [T]`, `&mut Vec<T>` | [`RegisteredReadOnly`](crate::RegisteredReadOnly), `&[T]`, `&Vec<T>` |
+/// | Host | [`PinnedBuffer`](crate::PinnedBuffer), [`WriteCombinedBuffer`](crate::WriteCombinedBuffer), [`Registered`](crate::Registered), [`RawRegistration`](crate::RawRegistration), `&mut [T]`, `&mut Vec<T>` | [`RegisteredReadOnly`](crate::RegisteredReadOnly), `&[T]`, `&Vec<T>` |
 /// | Device | [`DeviceBuffer`](crate::DeviceBuffer), [`DeviceSliceMut`](crate::DeviceSliceMut) | [`DeviceSlice`](crate::DeviceSlice) |
 /// | Around any of these | `&mut _`, [`Part`](crate::Part), [`Transfer`](crate::Transfer) | `&_`, `Arc<_>` |
 ///
+/// Features add more: `Pieces` and `Rows` of any of these, `ForeignHost` and `ForeignDevice`,
+/// `Bytes`, and cudarc's slices.
+///
 /// A plain slice need not be pinned, but if it is not, the driver copies it slowly and may block.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # use pinmem::*;
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// /// Takes any host memory that holds bytes, pinned or not.
+/// fn send(stream: &Stream, host: impl HostSource<Item = u8>) -> Result<Vec<u8>> {
+///     let mut gpu = DeviceBuffer::zeroed(stream.device(), 2)?;
+///     stream.upload_blocking(host, &mut gpu)?;
+///     gpu.to_vec()
+/// }
+///
+/// let pinned = PinnedBuffer::from_slice(&device, &[1, 2, 3])?;
+/// assert_eq!(send(&stream, Part::new(&pinned, 1..))?, send(&stream, &vec![2, 3])?);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be an end of a copy or be lent to a kernel",
     note = "pin a `Vec` with `Registered::new`, or move it through a `Stager`"
@@ -87,20 +106,45 @@ pub trait Endpoint: Sealed + Sized {
     #[doc(hidden)]
     type Access;
 
+    /// Whether dropping `Ready` can free memory that the GPU uses. A type with no drop code is a
+    /// borrow, which lasts until its scope has waited or is `'static`.
+    #[doc(hidden)]
+    const OWNS: bool = std::mem::needs_drop::<Self::Ready>();
+
     /// Checks that the stream may read the memory, orders it after earlier work on the memory,
     /// and says where that is. The place stays valid, wherever `self` moves, until it drops.
     #[doc(hidden)]
-    fn locate(&self, op: &Op<'_>) -> Result<Span>;
+    fn locate(&self, submission: &Submission<'_>) -> Result<Span>;
 
     /// The same, for work that may write if `Access` allows.
     #[doc(hidden)]
-    fn locate_mut(&mut self, op: &Op<'_>) -> Result<Span> {
-        self.locate(op)
+    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Span> {
+        self.locate(submission)
     }
 
-    /// Unwraps it, once `op` has taken over keeping it from the host.
+    /// Whether it is many ranges, which `locate` refuses and `layout` describes.
     #[doc(hidden)]
-    fn into_ready(self, op: &Op<'_>) -> Self::Ready;
+    #[cfg(feature = "batch")]
+    const IN_PIECES: bool = false;
+
+    /// Like `locate`, for a copy of which either end is in pieces.
+    #[doc(hidden)]
+    #[cfg(feature = "batch")]
+    fn layout(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        self.locate(submission).map(Layout::whole)
+    }
+
+    /// Like `locate_mut`, likewise.
+    #[doc(hidden)]
+    #[cfg(feature = "batch")]
+    fn layout_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        self.locate_mut(submission).map(Layout::whole)
+    }
+
+    /// Unwraps a `Part` or a `Transfer`. The work of `submission` must by now be enqueued, and
+    /// whatever waits for that work must take the result.
+    #[doc(hidden)]
+    fn into_ready(self, submission: &Submission<'_>) -> Self::Ready;
 
     /// Drops it once the event is done, without blocking.
     #[doc(hidden)]
@@ -109,12 +153,6 @@ pub trait Endpoint: Sealed + Sized {
         Self: Send + 'static,
     {
         super::watcher::release_after(after.0, self);
-    }
-}
-
-impl Span {
-    pub(crate) fn new(address: u64, len: usize) -> Self {
-        Self { address, len }
     }
 }
 
@@ -151,7 +189,7 @@ macro_rules! endpoint_types {
         type Side = $side;
         type Access = $access;
 
-        fn into_ready(self, _: &$crate::transfer::endpoint::sealed::Op<'_>) -> Self {
+        fn into_ready(self, _: &$crate::transfer::endpoint::sealed::Submission<'_>) -> Self {
             self
         }
     };

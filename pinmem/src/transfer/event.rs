@@ -6,11 +6,24 @@ use std::time::Duration;
 
 use cuda_sys::driver::CUevent;
 
+use super::Stream;
 use crate::api::{Current, RawEvent};
-use crate::{Result, Stream};
+use crate::error::Result;
 
 /// A point in a stream, from [`Stream::record`] or a transfer. It is done
 /// when all work before it is. Clones are the same event.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # use pinmem::*;
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let transfer = stream.upload(&[1u8, 2], DeviceBuffer::zeroed(&device, 2)?)?;
+/// let event = stream.record()?;
+/// event.wait()?;
+/// assert!(event.is_done()? && transfer.is_done()?);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[derive(Clone)]
 #[doc(alias("CUevent", "cudaEvent_t"))]
 pub struct Event {
@@ -24,12 +37,18 @@ impl Event {
     }
 
     /// Blocks until it is done.
+    ///
+    /// # Errors
+    /// Only [the common errors](crate#errors-that-any-call-can-give).
     #[doc(alias("cuEventSynchronize", "synchronize"))]
     pub fn wait(&self) -> Result<()> {
         self.raw.wait()
     }
 
     /// Whether it is done, without blocking.
+    ///
+    /// # Errors
+    /// Only [the common errors](crate#errors-that-any-call-can-give).
     #[doc(alias = "cuEventQuery")]
     pub fn is_done(&self) -> Result<bool> {
         self.raw.is_done()
@@ -37,6 +56,23 @@ impl Event {
 
     /// Waits for both events and gives the time on the GPU from `start` to this one, or zero if
     /// this one came first. Both must come from [`record_timed`](crate::Stream::record_timed).
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let mut gpu = DeviceBuffer::zeroed(&device, 1 << 20)?;
+    /// let start = stream.record_timed()?;
+    /// stream.upload_blocking(&vec![1u8; 1 << 20], &mut gpu)?;
+    /// assert!(!stream.record_timed()?.elapsed_since(&start)?.is_zero());
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if either event has no timestamp.
+    /// - [`WrongDevice`](crate::ErrorKind::WrongDevice) if they belong to different devices.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
     #[doc(alias = "cuEventElapsedTime")]
     pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
         self.raw.elapsed_since(&start.raw)

@@ -1,41 +1,145 @@
-//! Awaiting a transfer.
+//! Awaiting an event or a transfer.
 
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, Waker};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 use std::{fmt, mem};
 
 use super::watcher::Watcher;
+use super::{Buffers, Event, Transfer};
+use crate::error::Result;
 use crate::os::fork;
-use crate::{Buffers, Result, Transfer, lock};
+use crate::sync::{Mutex, lock};
 
-/// Not the thread that releases buffers, since a release can wait for the whole GPU.
-static WAKER: Watcher = Watcher::new("pinmem-wake");
+/// Releasing a buffer can wait for the whole GPU, and tasks must not be woken late because of
+/// that. So they have a thread of their own. At this interval it uses a few percent of a core.
+static WAKER: Watcher = Watcher::new("pinmem-wake", Duration::from_micros(200));
 
-/// An owned [`Transfer`] being awaited, on any executor.
+/// An [`Event`] being awaited, on any executor. Needs the `async` feature.
+///
+/// Polling it makes no CUDA call. A background thread wakes it when the work is done or the
+/// context has failed. Dropping it does not block, and does not affect the work.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # use pinmem::*;
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// # fn block_on<F: Future>(future: F) -> F::Output {
+/// #     let (mut future, waker) = (std::pin::pin!(future), std::task::Waker::noop());
+/// #     loop {
+/// #         let polled = future.as_mut().poll(&mut std::task::Context::from_waker(waker));
+/// #         if let std::task::Poll::Ready(output) = polled { return output }
+/// #     }
+/// # }
+/// let transfer = stream.upload(&[1u8, 2], DeviceBuffer::zeroed(&device, 2)?)?;
+/// block_on(async { stream.record()?.await })?;
+/// assert!(transfer.is_done()?);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
+///
+/// Its errors are those of [`Event::wait`].
+#[must_use = "a future does nothing unless it is awaited"]
+pub struct EventFuture {
+    event: Event,
+    /// Set at the first poll.
+    signal: Option<Arc<Mutex<Signal>>>,
+}
+
+/// What the background thread and the task leave for each other.
+#[derive(Default)]
+struct Signal {
+    outcome: Option<Result<()>>,
+    waker: Option<Waker>,
+}
+
+impl IntoFuture for Event {
+    type Output = Result<()>;
+    type IntoFuture = EventFuture;
+
+    fn into_future(self) -> EventFuture {
+        EventFuture {
+            event: self,
+            signal: None,
+        }
+    }
+}
+
+impl Future for EventFuture {
+    type Output = Result<()>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        let Self { event, signal } = self.get_mut();
+        if fork::in_child() || event.raw.is_known_done() {
+            return Poll::Ready(fork::refuse_in_child());
+        }
+        let signal = signal.get_or_insert_with(|| {
+            let signal = Arc::<Mutex<Signal>>::default();
+            let theirs = signal.clone();
+            WAKER.watch(event, Box::new(move |outcome| complete(&theirs, outcome)));
+            signal
+        });
+        let waker = context.waker().clone();
+        let mut signal = lock(signal);
+        match signal.outcome.take() {
+            Some(outcome) => Poll::Ready(outcome),
+            None => {
+                signal.waker = Some(waker);
+                Poll::Pending
+            }
+        }
+    }
+}
+
+fn complete(signal: &Mutex<Signal>, outcome: Result<()>) {
+    let done = Signal {
+        outcome: Some(outcome),
+        waker: None,
+    };
+    let waiting = mem::replace(&mut *lock(signal), done);
+    if let Some(waker) = waiting.waker {
+        waker.wake();
+    }
+}
+
+impl fmt::Debug for EventFuture {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("EventFuture").field(&self.event).finish()
+    }
+}
+
+/// An owned [`Transfer`] being awaited, on any executor. Needs the `async` feature.
 ///
 /// Polling it makes no CUDA call. A background thread wakes it when the work is done or the
 /// context has failed. Dropping it [detaches](Transfer::detach) the transfer, so cancelling is
 /// safe and does not block. Dropping a `Transfer` itself does block, so call `into_future` at once
 /// on any that is kept across another `.await`.
 ///
-/// ```no_run
-/// # use pinmem::{DeviceBuffer, PinnedBuffer, Stream};
-/// # async fn f(stream: Stream, host: PinnedBuffer<u8>, gpu: DeviceBuffer<u8>) -> pinmem::Result<()> {
-/// let (host, gpu) = stream.upload(host, gpu)?.await?;
-/// # Ok(()) }
 /// ```
+/// # cuda_sim::restart_on_simulator();
+/// # use pinmem::*;
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// # fn block_on<F: Future>(future: F) -> F::Output {
+/// #     let (mut future, waker) = (std::pin::pin!(future), std::task::Waker::noop());
+/// #     loop {
+/// #         let polled = future.as_mut().poll(&mut std::task::Context::from_waker(waker));
+/// #         if let std::task::Poll::Ready(output) = polled { return output }
+/// #     }
+/// # }
+/// let host = PinnedBuffer::from_slice(&device, &[1u8, 2])?;
+/// let gpu = DeviceBuffer::zeroed(&device, 2)?;
+/// let (host, gpu) = block_on(async { stream.upload(host, gpu)?.await })?;
+/// assert_eq!(gpu.to_vec()?, *host);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
+///
+/// Its errors are those of [`Transfer::wait`].
 #[must_use = "a future does nothing unless it is awaited"]
 pub struct TransferFuture<B: Buffers + Send + 'static> {
     transfer: Option<Transfer<B>>,
-    /// Set at the first poll.
-    signal: Option<Arc<Mutex<Signal>>>,
-}
-
-#[derive(Default)]
-struct Signal {
-    outcome: Option<Result<()>>,
-    waker: Option<Waker>,
+    end: EventFuture,
 }
 
 impl<B: Buffers + Send + 'static> IntoFuture for Transfer<B> {
@@ -44,8 +148,8 @@ impl<B: Buffers + Send + 'static> IntoFuture for Transfer<B> {
 
     fn into_future(self) -> TransferFuture<B> {
         TransferFuture {
+            end: self.event().clone().into_future(),
             transfer: Some(self),
-            signal: None,
         }
     }
 }
@@ -57,37 +161,10 @@ impl<B: Buffers + Send + 'static> Future for TransferFuture<B> {
     type Output = Result<B>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
-        let Self { transfer, signal } = self.get_mut();
-        let event = transfer.as_ref().expect("polled after completion").event();
-        let outcome = if fork::in_child() || event.raw.is_known_done() {
-            fork::refuse_in_child()
-        } else {
-            let signal = signal.get_or_insert_with(|| {
-                let signal = Arc::<Mutex<Signal>>::default();
-                let theirs = signal.clone();
-                WAKER.watch(event, Box::new(move |outcome| fire(&theirs, outcome)));
-                signal
-            });
-            let waker = context.waker().clone();
-            let mut signal = lock(signal);
-            let Some(outcome) = signal.outcome.take() else {
-                signal.waker = Some(waker);
-                return Poll::Pending;
-            };
-            outcome
-        };
-        Poll::Ready(transfer.take().expect("checked above").conclude(outcome))
-    }
-}
-
-fn fire(signal: &Mutex<Signal>, outcome: Result<()>) {
-    let done = Signal {
-        outcome: Some(outcome),
-        waker: None,
-    };
-    let waiting = mem::replace(&mut *lock(signal), done);
-    if let Some(waker) = waiting.waker {
-        waker.wake();
+        let Self { transfer, end } = self.get_mut();
+        assert!(transfer.is_some(), "polled after completion");
+        let outcome = ready!(Pin::new(end).poll(context));
+        Poll::Ready(transfer.take().expect("checked above").hand_back(outcome))
     }
 }
 

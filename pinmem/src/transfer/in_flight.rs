@@ -2,15 +2,19 @@
 
 use std::{fmt, mem};
 
-use super::endpoint::sealed::{After, Op, Sealed, Span};
-use crate::{Buffers, Endpoint, Event, Result};
+use super::endpoint::sealed::{After, Sealed, Span, Submission};
+use super::{Buffers, Endpoint, Event};
+#[cfg(feature = "batch")]
+use crate::batch::Layout;
+use crate::error::Result;
 
 /// Buffers that the GPU may still be using. Only [`wait`](Self::wait) gives them back.
 ///
 /// A transfer of one buffer is itself an [`Endpoint`]: pass it to the next copy or loan, on any
 /// stream, and the GPU orders the two while the host goes on.
 ///
-/// ```no_run
+/// ```
+/// # cuda_sim::restart_on_simulator();
 /// use pinmem::{Device, DeviceBuffer, PinnedBuffer, Stream};
 ///
 /// let device = Device::new(0)?;
@@ -31,23 +35,60 @@ pub struct Transfer<B> {
     /// `None` only while being taken apart.
     buffers: Option<B>,
     event: Event,
+    /// False if the buffers are known to be only borrows.
+    owns: bool,
 }
 
 impl<B> Transfer<B> {
-    pub(super) fn new(buffers: B, event: Event) -> Self {
+    pub(super) fn new(buffers: B, event: Event, owns: bool) -> Self {
         let buffers = Some(buffers);
-        Self { buffers, event }
+        let owns = owns && mem::needs_drop::<B>();
+        Self {
+            buffers,
+            event,
+            owns,
+        }
     }
 
     /// Blocks until the work is done, and hands the buffers back.
     ///
-    /// If the wait fails, the GPU may still be using them, so they are leaked.
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let gpu = DeviceBuffer::from_slice(&device, &[7u32, 8])?;
+    /// let transfer = stream.download(gpu, PinnedBuffer::zeroed(&device, 2)?)?;
+    /// let (_gpu, host) = transfer.wait()?;
+    /// assert_eq!(*host, [7, 8]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Only [the common errors](crate#errors-that-any-call-can-give). The GPU may then still be
+    /// using the buffers, so they are leaked.
     pub fn wait(self) -> Result<B> {
         let outcome = self.event.wait();
-        self.conclude(outcome)
+        self.hand_back(outcome)
     }
 
     /// Whether the work is done, so that [`wait`](Self::wait) would not block.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let transfer = stream.upload(&[1u8, 2], DeviceBuffer::zeroed(&device, 2)?)?;
+    /// while !transfer.is_done()? {
+    ///     std::thread::yield_now(); // or do other work
+    /// }
+    /// assert_eq!(transfer.wait()?.1.to_vec()?, [1, 2]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Only [the common errors](crate#errors-that-any-call-can-give).
     pub fn is_done(&self) -> Result<bool> {
         self.event.is_done()
     }
@@ -59,6 +100,18 @@ impl<B> Transfer<B> {
 
     /// Lets go without blocking. The buffers are released once the work is done: a lease by its
     /// pool, and anything else by a background thread.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let host = PinnedBuffer::from_slice(&device, &[1u8, 2])?;
+    /// let (host, gpu) = stream.upload(host, DeviceBuffer::zeroed(&device, 2)?)?.split();
+    /// host.detach();
+    /// assert_eq!(gpu.wait()?.to_vec()?, [1, 2]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
     pub fn detach(self)
     where
         B: Buffers + Send + 'static,
@@ -68,7 +121,7 @@ impl<B> Transfer<B> {
     }
 
     /// Ends the transfer, given the outcome of waiting for its event.
-    pub(super) fn conclude(self, outcome: Result<()>) -> Result<B> {
+    pub(super) fn hand_back(self, outcome: Result<()>) -> Result<B> {
         let (buffers, _) = self.into_parts();
         match outcome {
             Ok(()) => Ok(buffers),
@@ -79,6 +132,17 @@ impl<B> Transfer<B> {
         }
     }
 
+    /// Orders `submission` after this work, and gives it the buffers.
+    fn after(&self, submission: &Submission<'_>) -> Result<&B> {
+        submission.follow(&self.event)?;
+        Ok(self.buffers.as_ref().expect("the transfer is whole"))
+    }
+
+    fn after_mut(&mut self, submission: &Submission<'_>) -> Result<&mut B> {
+        submission.follow(&self.event)?;
+        Ok(self.buffers.as_mut().expect("the transfer is whole"))
+    }
+
     fn into_parts(mut self) -> (B, Event) {
         let buffers = self.buffers.take().expect("the buffers are taken once");
         (buffers, self.event.clone())
@@ -87,8 +151,7 @@ impl<B> Transfer<B> {
 
 impl<B> Drop for Transfer<B> {
     fn drop(&mut self) {
-        // What needs no drop is a borrow, which lasts until its scope has waited, or for ever.
-        if mem::needs_drop::<B>() && self.buffers.is_some() && self.event.wait().is_err() {
+        if self.owns && self.buffers.is_some() && self.event.wait().is_err() {
             mem::forget(self.buffers.take());
         }
     }
@@ -100,14 +163,23 @@ macro_rules! splits {
             /// Makes a transfer of each buffer, so that they can go separate ways.
             #[allow(clippy::type_complexity)]
             pub fn split(self) -> ($(Transfer<$name>,)+) {
-                let (buffers, event) = self.into_parts();
-                ($(Transfer::new(buffers.$index, event.clone()),)+)
+                let (owns, (buffers, event)) = (self.owns, self.into_parts());
+                ($(Transfer::new(buffers.$index, event.clone(), owns),)+)
             }
         }
     )*};
 }
 
 super::buffers::for_tuples!(splits);
+
+impl<B> Transfer<Vec<B>> {
+    /// Makes a transfer of each buffer, so that they can go separate ways.
+    pub fn split(self) -> Vec<Transfer<B>> {
+        let (owns, (buffers, event)) = (self.owns, self.into_parts());
+        let alone = |buffer| Transfer::new(buffer, event.clone(), owns);
+        buffers.into_iter().map(alone).collect()
+    }
+}
 
 impl<E> Sealed for Transfer<E> {}
 impl<E: Endpoint> Endpoint for Transfer<E> {
@@ -116,25 +188,30 @@ impl<E: Endpoint> Endpoint for Transfer<E> {
     type Side = E::Side;
     type Access = E::Access;
 
-    fn locate(&self, op: &Op<'_>) -> Result<Span> {
-        op.stream.raw.wait_for(&op.current, &self.event.raw)?;
-        self.buffers
-            .as_ref()
-            .expect("the transfer is whole")
-            .locate(op)
+    #[cfg(feature = "batch")]
+    const IN_PIECES: bool = E::IN_PIECES;
+
+    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+        self.after(submission)?.locate(submission)
     }
 
-    fn locate_mut(&mut self, op: &Op<'_>) -> Result<Span> {
-        op.stream.raw.wait_for(&op.current, &self.event.raw)?;
-        self.buffers
-            .as_mut()
-            .expect("the transfer is whole")
-            .locate_mut(op)
+    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Span> {
+        self.after_mut(submission)?.locate_mut(submission)
+    }
+
+    #[cfg(feature = "batch")]
+    fn layout(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        self.after(submission)?.layout(submission)
+    }
+
+    #[cfg(feature = "batch")]
+    fn layout_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        self.after_mut(submission)?.layout_mut(submission)
     }
 
     /// The new work was ordered after ours, so its event stands for both.
-    fn into_ready(self, op: &Op<'_>) -> E::Ready {
-        self.into_parts().0.into_ready(op)
+    fn into_ready(self, submission: &Submission<'_>) -> E::Ready {
+        self.into_parts().0.into_ready(submission)
     }
 }
 

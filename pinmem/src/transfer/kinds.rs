@@ -6,18 +6,19 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::endpoint::endpoint_types;
-use super::endpoint::sealed::{After, Gpu, Host, Op, ReadOnly, Sealed, Span, Writable};
-use super::watcher;
-use crate::memory::Located;
-use crate::memory::shared::Use;
-use crate::{
-    DeviceBuffer, DeviceSlice, DeviceSliceMut, Endpoint, Owner, PinnedBuffer, Registered,
-    RegisteredReadOnly, Result, WriteCombinedBuffer,
+use super::endpoint::sealed::{After, Gpu, Host, ReadOnly, Sealed, Span, Submission, Writable};
+use super::{Endpoint, watcher};
+#[cfg(feature = "batch")]
+use crate::batch::Layout;
+use crate::error::{Error, Result};
+use crate::memory::{
+    DeviceBuffer, DeviceSlice, DeviceSliceMut, Located, Owner, PinnedBuffer, RawRegistration,
+    Registered, RegisteredReadOnly, WriteCombinedBuffer,
 };
 
-fn pinned(memory: &impl Located, len: usize, op: &Op<'_>) -> Result<Span> {
+fn pinned(memory: &impl Located, len: usize, submission: &Submission<'_>) -> Result<Span> {
     let (region, address, _) = memory.place();
-    region.check_usable_with(op.stream.device())?;
+    region.check_usable_with(submission.stream.device())?;
     Ok(Span::new(address as u64, len))
 }
 
@@ -25,20 +26,12 @@ fn exclusive<T>(slice: &mut [T]) -> Span {
     Span::new(slice.as_mut_ptr().expose_provenance() as u64, slice.len())
 }
 
-fn shared<T>(slice: &[T], op: &Op<'_>) -> Span {
-    let start = slice.as_ptr().expose_provenance();
-    op.uses
-        .borrow_mut()
-        .push(Use::begin(start..start + size_of_val(slice)));
-    Span::new(start as u64, slice.len())
-}
-
 impl<T> Sealed for PinnedBuffer<T> {}
 impl<T: Pod> Endpoint for PinnedBuffer<T> {
     endpoint_types!(T, Host, Writable);
 
-    fn locate(&self, op: &Op<'_>) -> Result<Span> {
-        pinned(self, self.len(), op)
+    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+        pinned(self, self.len(), submission)
     }
 
     fn park(self, after: &After<'_>) {
@@ -52,8 +45,8 @@ impl<T> Sealed for WriteCombinedBuffer<T> {}
 impl<T: Pod> Endpoint for WriteCombinedBuffer<T> {
     endpoint_types!(T, Host, Writable);
 
-    fn locate(&self, op: &Op<'_>) -> Result<Span> {
-        pinned(self, self.len(), op)
+    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+        pinned(self, self.len(), submission)
     }
 }
 
@@ -61,12 +54,12 @@ impl<O> Sealed for Registered<O> {}
 impl<O: Owner + DerefMut> Endpoint for Registered<O> {
     endpoint_types!(O::Item, Host, Writable);
 
-    fn locate(&self, op: &Op<'_>) -> Result<Span> {
-        pinned(self, self.len(), op)
+    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+        pinned(self, self.len(), submission)
     }
 
-    fn locate_mut(&mut self, op: &Op<'_>) -> Result<Span> {
-        self.locate(op).map(|_| exclusive(self))
+    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Span> {
+        self.locate(submission).map(|_| exclusive(self))
     }
 }
 
@@ -74,8 +67,27 @@ impl<O> Sealed for RegisteredReadOnly<O> {}
 impl<O: Owner> Endpoint for RegisteredReadOnly<O> {
     endpoint_types!(O::Item, Host, ReadOnly);
 
-    fn locate(&self, op: &Op<'_>) -> Result<Span> {
-        pinned(self, self.len(), op)
+    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+        pinned(self, self.len(), submission)
+    }
+}
+
+impl Sealed for RawRegistration {}
+impl Endpoint for RawRegistration {
+    endpoint_types!(u8, Host, Writable);
+
+    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+        pinned(self, self.place().2, submission)
+    }
+
+    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Span> {
+        if self.read_only {
+            return Err(Error::invalid(
+                "the range was registered as read-only, so it cannot be written; \
+                 to lend it, pass it by `&` or in an `Arc`",
+            ));
+        }
+        self.locate(submission)
     }
 }
 
@@ -85,9 +97,13 @@ macro_rules! on_device {
         impl<T: Pod> Endpoint for $memory {
             endpoint_types!(T, Gpu, $access);
 
-            fn locate(&self, op: &Op<'_>) -> Result<Span> {
-                self.view().device.check_usable_with(op.stream.device(), "the device buffer")?;
-                Ok(Span::new(self.address(), self.len()))
+            fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+                self.view().device().check_usable_with(submission.stream.device(), "the device buffer")?;
+                #[cfg(feature = "device-pool")]
+                if let Some(memory) = self.view().pooled() {
+                    memory.order_before(&submission.stream.raw, &submission.current)?;
+                }
+                Ok(self.view().span())
             }
         }
     )*};
@@ -102,8 +118,8 @@ macro_rules! plain {
         impl<T: Pod $(, const $len: usize)?> Endpoint for &$memory {
             endpoint_types!(T, Host, ReadOnly);
 
-            fn locate(&self, op: &Op<'_>) -> Result<Span> {
-                Ok(shared(&self[..], op))
+            fn locate(&self, _: &Submission<'_>) -> Result<Span> {
+                Ok(Span::of_shared(&self[..]))
             }
         }
 
@@ -111,11 +127,11 @@ macro_rules! plain {
         impl<T: Pod $(, const $len: usize)?> Endpoint for &mut $memory {
             endpoint_types!(T, Host, Writable);
 
-            fn locate(&self, op: &Op<'_>) -> Result<Span> {
-                Ok(shared(&self[..], op))
+            fn locate(&self, _: &Submission<'_>) -> Result<Span> {
+                Ok(Span::of_shared(&self[..]))
             }
 
-            fn locate_mut(&mut self, _: &Op<'_>) -> Result<Span> {
+            fn locate_mut(&mut self, _: &Submission<'_>) -> Result<Span> {
                 Ok(exclusive(&mut self[..]))
             }
         }
@@ -130,8 +146,16 @@ macro_rules! shared_pointer {
         impl<E: Endpoint> Endpoint for $pointer {
             endpoint_types!(E::Item, E::Side, ReadOnly);
 
-            fn locate(&self, op: &Op<'_>) -> Result<Span> {
-                E::locate(self, op)
+            fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+                E::locate(self, submission)
+            }
+
+            #[cfg(feature = "batch")]
+            const IN_PIECES: bool = E::IN_PIECES;
+
+            #[cfg(feature = "batch")]
+            fn layout(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+                E::layout(self, submission)
             }
         }
     )*};
@@ -143,11 +167,24 @@ impl<E: Endpoint> Sealed for &mut E {}
 impl<E: Endpoint> Endpoint for &mut E {
     endpoint_types!(E::Item, E::Side, E::Access);
 
-    fn locate(&self, op: &Op<'_>) -> Result<Span> {
-        E::locate(self, op)
+    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+        E::locate(self, submission)
     }
 
-    fn locate_mut(&mut self, op: &Op<'_>) -> Result<Span> {
-        E::locate_mut(self, op)
+    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Span> {
+        E::locate_mut(self, submission)
+    }
+
+    #[cfg(feature = "batch")]
+    const IN_PIECES: bool = E::IN_PIECES;
+
+    #[cfg(feature = "batch")]
+    fn layout(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        E::layout(self, submission)
+    }
+
+    #[cfg(feature = "batch")]
+    fn layout_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        E::layout_mut(self, submission)
     }
 }

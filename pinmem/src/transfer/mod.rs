@@ -2,6 +2,8 @@
 
 mod blocking;
 mod buffers;
+#[cfg(feature = "device-pool")]
+mod device_pool;
 pub(crate) mod endpoint;
 pub(crate) mod enqueue;
 mod event;
@@ -10,6 +12,8 @@ mod future;
 mod in_flight;
 mod kinds;
 mod part;
+#[cfg(feature = "batch")]
+mod pieces;
 mod scope;
 mod stream;
 mod watcher;
@@ -18,8 +22,10 @@ pub use buffers::{Buffers, KernelArg};
 pub use endpoint::{DeviceDest, DeviceSource, Endpoint, HostDest, HostSource};
 pub use event::Event;
 #[cfg(feature = "async")]
-pub use future::TransferFuture;
+pub use future::{EventFuture, TransferFuture};
 pub use in_flight::Transfer;
 pub use part::Part;
+#[cfg(feature = "batch")]
+pub use pieces::{Pieces, Rows};
 pub use scope::Scope;
 pub use stream::Stream;

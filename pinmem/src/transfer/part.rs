@@ -6,21 +6,23 @@ use std::ops::{Bound, RangeBounds};
 
 use bytemuck::Pod;
 
-use super::endpoint::sealed::{Op, Sealed, Span};
+use super::Endpoint;
+use super::endpoint::sealed::{Sealed, Span, Submission};
+use crate::error::{Error, Result};
 use crate::size::resolve;
-use crate::{Endpoint, Error, Result};
 
 /// Narrows a copy or a loan to a range of elements. The transfer holds the whole buffer, and hands
 /// it back unwrapped. A range that is out of bounds is refused when the work is enqueued.
 ///
-/// ```no_run
-/// use pinmem::{Device, DeviceBuffer, Part, PinnedBuffer, Stream};
-///
-/// let device = Device::new(0)?;
-/// let stream = Stream::new(&device)?;
-/// let host = PinnedBuffer::<u32>::zeroed(&device, 100)?;
-/// let gpu = DeviceBuffer::zeroed(&device, 1000)?;
-/// let (host, gpu) = stream.upload(Part::new(host, ..10), Part::new(gpu, 990..))?.wait()?;
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # use pinmem::*;
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let host = PinnedBuffer::from_slice(&device, &[1u8, 2, 3])?;
+/// let gpu = DeviceBuffer::zeroed(&device, 4)?;
+/// let (_host, gpu) = stream.upload(Part::new(host, ..2), Part::new(gpu, 2..))?.wait()?;
+/// assert_eq!(gpu.to_vec()?, [0, 0, 1, 2]);
 /// # Ok::<(), pinmem::Error>(())
 /// ```
 #[derive(Debug)]
@@ -46,6 +48,18 @@ impl<E: Endpoint> Part<E> {
 impl<E: Endpoint, T> Part<E, T> {
     /// The same bytes as another type, such as a tensor in a mapped file. They must make a whole
     /// number of elements. A copy needs no alignment; a kernel does.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let file = PinnedBuffer::from_slice(&device, &[0u8, 7, 7, 0])?;
+    /// let mut tensor = DeviceBuffer::<u16>::zeroed(&device, 1)?;
+    /// stream.upload_blocking(Part::new(&file, 1..3).cast(), &mut tensor)?;
+    /// assert_eq!(tensor.to_vec()?, [0x0707]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
     pub fn cast<U: Pod>(self) -> Part<E, U> {
         Part {
             whole: self.whole,
@@ -73,7 +87,12 @@ impl<E: Endpoint, T> Part<E, T> {
                 )));
             }
         };
-        Ok(Span::new(whole.address + (range.start * from) as u64, len))
+        let address = whole.address + (range.start * from) as u64;
+        Ok(Span {
+            address,
+            len,
+            ..whole
+        })
     }
 }
 
@@ -84,16 +103,16 @@ impl<E: Endpoint, T: Pod> Endpoint for Part<E, T> {
     type Side = E::Side;
     type Access = E::Access;
 
-    fn locate(&self, op: &Op<'_>) -> Result<Span> {
-        self.narrow(self.whole.locate(op)?)
+    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+        self.narrow(self.whole.locate(submission)?)
     }
 
-    fn locate_mut(&mut self, op: &Op<'_>) -> Result<Span> {
-        let whole = self.whole.locate_mut(op)?;
+    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Span> {
+        let whole = self.whole.locate_mut(submission)?;
         self.narrow(whole)
     }
 
-    fn into_ready(self, op: &Op<'_>) -> E::Ready {
-        self.whole.into_ready(op)
+    fn into_ready(self, submission: &Submission<'_>) -> E::Ready {
+        self.whole.into_ready(submission)
     }
 }

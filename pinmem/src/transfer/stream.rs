@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use cuda_sys::driver::CUstream;
 
+use super::{Buffers, DeviceDest, DeviceSource, Event, HostDest, HostSource, Transfer};
 use crate::api::{KeepAlive, RawStream};
-use crate::{
-    BoxError, Buffers, Device, DeviceDest, DeviceSource, Event, HostDest, HostSource, Rejected,
-    Result, Transfer,
-};
+use crate::device::Device;
+use crate::error::{BoxError, Rejected, Result};
 
 /// A queue of work on a GPU. Clones are the same stream.
 ///
@@ -23,6 +22,22 @@ use crate::{
 ///
 /// Both ends of a copy must have the same length; [`Part`](crate::Part) narrows either. A stream
 /// that is capturing a graph refuses copies and loans.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// use pinmem::{Device, DeviceBuffer, PinnedBuffer, Stream};
+///
+/// let device = Device::new(0)?;
+/// let stream = Stream::new(&device)?;
+/// let mut host = PinnedBuffer::from_slice(&device, &[1u8, 2, 3])?;
+/// let mut gpu = DeviceBuffer::zeroed(&device, 3)?;
+///
+/// stream.upload_blocking(&host, &mut gpu)?;
+/// stream.scope(|s| s.download(&gpu, &mut host).map(drop))?;
+/// let (host, gpu) = stream.upload(host, gpu)?.wait()?;
+/// assert_eq!(gpu.to_vec()?, *host);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
 #[derive(Clone)]
 #[doc(alias("CUstream", "cudaStream_t"))]
 pub struct Stream {
@@ -32,12 +47,31 @@ pub struct Stream {
 
 impl Stream {
     /// Creates a stream that does not synchronise with the default stream.
+    ///
+    /// # Errors
+    /// Only [the common errors](crate#errors-that-any-call-can-give).
     pub fn new(device: &Device) -> Result<Self> {
         RawStream::new(&device.context).map(Self::from_raw)
     }
 
     /// Works on a stream that another library owns. Null is the default stream. pinmem never
     /// destroys it. The per-thread default stream is refused.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// // SAFETY: null is the default stream, which lives as long as its context.
+    /// let default = unsafe { Stream::adopt(&device, std::ptr::null_mut()) }?;
+    /// assert!(default.is_done()?);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for the per-thread default stream.
+    /// - [`WrongDevice`](crate::ErrorKind::WrongDevice) if the stream belongs to another context.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
     ///
     /// # Safety
     /// `stream` is a valid stream, and is not destroyed while this value or a clone lives.
@@ -80,30 +114,76 @@ impl Stream {
     }
 
     /// Blocks until all work so far is done.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let transfer = stream.upload(&[1u8, 2], DeviceBuffer::zeroed(&device, 2)?)?;
+    /// stream.synchronize()?;
+    /// assert!(stream.is_done()? && transfer.is_done()?);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`Capturing`](crate::ErrorKind::Capturing) if the stream is capturing a graph.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
     #[doc(alias = "cuStreamSynchronize")]
     pub fn synchronize(&self) -> Result<()> {
-        self.raw.synchronize(&self.raw.begin()?)
+        self.raw.wait(&self.raw.begin()?)
     }
 
     /// Whether all work so far is done, without blocking.
+    ///
+    /// # Errors
+    /// - [`Capturing`](crate::ErrorKind::Capturing) if the stream is capturing a graph.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
     #[doc(alias = "cuStreamQuery")]
     pub fn is_done(&self) -> Result<bool> {
         self.raw.is_done(&self.raw.begin()?)
     }
 
-    /// Marks the end of the work so far.
+    /// Marks the end of the work so far. [`Event`] has an example.
+    ///
+    /// # Errors
+    /// - [`Capturing`](crate::ErrorKind::Capturing) if the stream is capturing a graph.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
     #[doc(alias = "cuEventRecord")]
     pub fn record(&self) -> Result<Event> {
         Event::record(&self.raw.begin()?, self, false)
     }
 
     /// Like [`record`](Self::record), with a timestamp for [`Event::elapsed_since`].
+    ///
+    /// # Errors
+    /// - [`Capturing`](crate::ErrorKind::Capturing) if the stream is capturing a graph.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
     pub fn record_timed(&self) -> Result<Event> {
         Event::record(&self.raw.begin()?, self, true)
     }
 
     /// Makes later work on this stream wait for `event`, which may be another device's. The host
     /// does not wait.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let later = Stream::new(&device)?;
+    /// let transfer = stream.upload(&[1u8, 2], DeviceBuffer::zeroed(&device, 2)?)?;
+    /// later.wait_event(transfer.event())?;
+    /// later.synchronize()?;
+    /// assert!(transfer.is_done()?);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`WrongDevice`](crate::ErrorKind::WrongDevice) if the event comes from another driver
+    ///   library.
+    /// - [`Capturing`](crate::ErrorKind::Capturing) if the stream is capturing a graph.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
     #[doc(alias = "cuStreamWaitEvent")]
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         self.raw.wait_for(&self.raw.begin()?, &event.raw)
@@ -112,16 +192,34 @@ impl Stream {
     /// Starts a copy to the GPU. The transfer holds both ends until it is done. To pass borrows, use
     /// [`scope`](Self::scope) or [`upload_blocking`](Self::upload_blocking).
     ///
-    /// ```no_run
-    /// use pinmem::{Device, DeviceBuffer, PinnedBuffer, Stream};
-    ///
-    /// let device = Device::new(0)?;
-    /// let stream = Stream::new(&device)?;
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
     /// let host = PinnedBuffer::from_iter(&device, 0..1024u32)?;
     /// let gpu = DeviceBuffer::zeroed(&device, host.len())?;
-    /// let (host, gpu) = stream.upload(host, gpu)?.wait()?;
+    /// let transfer = stream.upload(host, gpu)?;
+    /// // The host is free to do other work here.
+    /// let (host, gpu) = transfer.wait()?;
+    /// assert_eq!(gpu.to_vec()?, *host);
     /// # Ok::<(), pinmem::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// - [`LengthMismatch`](crate::ErrorKind::LengthMismatch) if the two ends differ in length.
+    /// - [`WrongDevice`](crate::ErrorKind::WrongDevice) if an end belongs to another device than
+    ///   the stream.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if a [`Part`](crate::Part) is out of
+    ///   range, or the host end runs past the pinned range that it starts in.
+    /// - [`Capturing`](crate::ErrorKind::Capturing) if the stream is capturing a graph.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
+    ///
+    /// The error holds both ends, which the GPU is not using.
+    ///
+    /// # Aborts
+    /// If the end of the work cannot be recorded, and every other way of waiting fails too: see
+    /// [the one abort](crate#the-one-abort).
     #[doc(alias("cuMemcpyHtoDAsync", "cudaMemcpyAsync"))]
     pub fn upload<S, D>(&self, host: S, device: D) -> Started<S, D>
     where
@@ -132,6 +230,24 @@ impl Stream {
     }
 
     /// Starts a copy from the GPU. The transfer holds both ends until it is done.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let gpu = DeviceBuffer::from_slice(&device, &[1u8, 2, 3])?;
+    /// let (_gpu, host) = stream.download(gpu, PinnedBuffer::zeroed(&device, 3)?)?.wait()?;
+    /// assert_eq!(*host, [1, 2, 3]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`upload`](Self::upload).
+    ///
+    /// # Aborts
+    /// If the end of the work cannot be recorded, and every other way of waiting fails too: see
+    /// [the one abort](crate#the-one-abort).
     #[doc(alias = "cuMemcpyDtoHAsync")]
     pub fn download<S, D>(&self, device: S, host: D) -> Started<S, D>
     where
@@ -143,9 +259,27 @@ impl Stream {
 
     /// Makes a transfer of `buffers` that ends with the stream's work so far. A pipeline can then
     /// keep its fresh buffers and its busy ones in one queue.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let mut gpu = stream.hold(DeviceBuffer::zeroed(&device, 1)?)?;
+    /// for value in [&[1u8], &[2]] {
+    ///     // The first round and the later ones have the same types.
+    ///     gpu = stream.upload(value, gpu)?.split().1;
+    /// }
+    /// assert_eq!(gpu.wait()?.to_vec()?, [2]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// - [`Capturing`](crate::ErrorKind::Capturing) if the stream is capturing a graph.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
     pub fn hold<B: Buffers + 'static>(&self, buffers: B) -> Result<Transfer<B>, Rejected<B>> {
         match self.record() {
-            Ok(event) => Ok(Transfer::new(buffers, event)),
+            Ok(event) => Ok(Transfer::new(buffers, event, true)),
             Err(error) => Err(Rejected::new(error, buffers)),
         }
     }
@@ -157,32 +291,51 @@ impl Stream {
     /// for each buffer. If it fails or panics, the stream is waited for before the buffers are
     /// given up. The launch itself is your `unsafe`: it must go to this stream.
     ///
-    /// ```no_run
-    /// # use pinmem::cuda_sys::driver::CUfunction;
-    /// # fn run(stream: pinmem::Stream, data: pinmem::PinnedBuffer<u32>, kernel: CUfunction) -> pinmem::Result<()> {
-    /// let (driver, raw) = (stream.device().driver(), stream.as_raw());
-    /// let running = stream.lend(data, |data| {
-    ///     let mut params = [data.as_param()];
-    ///     let (params, extra) = (params.as_mut_ptr(), std::ptr::null_mut());
-    ///     // SAFETY: the kernel takes one pointer and stays within the buffer.
-    ///     unsafe { driver.cuLaunchKernel(kernel, 1, 1, 1, 32, 1, 1, 0, raw, params, extra) }?.result()?;
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let (driver, raw) = (device.driver(), stream.as_raw());
+    /// let running = stream.lend(PinnedBuffer::<u32>::zeroed(&device, 100)?, |data| {
+    ///     // A fill stands in for `cuLaunchKernel`, which would take `data.as_param()`.
+    ///     // SAFETY: it stays within the lent buffer, and goes to the lending stream.
+    ///     unsafe { driver.cuMemsetD32Async(data.address(), 7, data.len(), raw) }?.result()?;
     ///     Ok(())
     /// })?;
-    /// let data = running.wait()?;
-    /// # Ok(()) }
+    /// assert_eq!(*running.wait()?, [7; 100]);
+    /// # Ok::<(), pinmem::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// - [`Launch`](crate::ErrorKind::Launch) if `launch` fails.
+    ///   [`Error::get_ref`](crate::Error::get_ref) gives its error.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if host memory is not mapped for this
+    ///   GPU, or a [`Part`](crate::Part) is out of range.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if host memory is lent to a GPU that cannot
+    ///   map it.
+    /// - [`WrongDevice`](crate::ErrorKind::WrongDevice) if a buffer belongs to another device than
+    ///   the stream.
+    /// - [`Capturing`](crate::ErrorKind::Capturing) if the stream is capturing a graph.
+    /// - Any of [the common errors](crate#errors-that-any-call-can-give).
+    ///
+    /// The error holds the buffers, which the GPU is not using.
+    ///
+    /// # Aborts
+    /// If `launch` fails or the end of the work cannot be recorded, and every other way of waiting
+    /// fails too: see [the one abort](crate#the-one-abort).
     pub fn lend<B: Buffers + 'static>(
         &self,
         buffers: B,
         launch: impl FnOnce(B::Args) -> Result<(), BoxError>,
     ) -> Result<Transfer<B::Output>, Rejected<B>> {
-        self.start_loan(buffers, launch)
+        self.start_lend(buffers, launch)
     }
 }
 
 /// A copy from `S` to `D` under way, or both ends back with the reason why not.
 pub(super) type Started<S, D> = Result<
-    Transfer<(<S as crate::Endpoint>::Ready, <D as crate::Endpoint>::Ready)>,
+    Transfer<(<S as super::Endpoint>::Ready, <D as super::Endpoint>::Ready)>,
     Rejected<(S, D)>,
 >;
 

@@ -1,20 +1,29 @@
 //! Background threads that act when events are done.
 //!
-//! They poll, sleeping in between for a time that grows with the wait. Blocking on one event would
-//! hold up all the others, and CUDA's host callbacks stall their stream and are never called after
-//! a context error.
+//! They poll, sleeping in between. Blocking on one event would hold up all the others, and CUDA's
+//! host callbacks stall their stream and are never called after a context error. The events of a
+//! stream are done in order, so only the first of each stream is polled, however many wait behind it.
 
+use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::PoisonError;
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
+use super::Event;
+use crate::error::Result;
 use crate::os::fork;
-use crate::{Event, Result, lock};
+use crate::sync::{Condvar, Mutex, lock};
 
-const SHORTEST_SLEEP: Duration = Duration::from_micros(20);
-const LONGEST_SLEEP: Duration = Duration::from_millis(2);
-/// How long a thread with nothing to watch lingers.
+/// Linux lets a timer run 50 µs late by default, so asking for less than this gains nothing.
+const SHORTEST_INTERVAL: Duration = Duration::from_micros(20);
+/// The manual promises that an action is at most this late, however many streams there are.
+const LONGEST_INTERVAL: Duration = Duration::from_millis(2);
+/// A poll takes about 1.5 µs. With many streams each is polled less often, so that all of them
+/// together take no more than about a fifth of a core.
+const INTERVAL_PER_STREAM: Duration = Duration::from_micros(8);
+/// How long a thread with nothing to watch lingers. The figure is a choice: a program that detaches
+/// work a few times a second then keeps one thread, and one that has stopped keeps none.
 const IDLE: Duration = Duration::from_millis(500);
 
 type Action = Box<dyn FnOnce(Result<()>) + Send>;
@@ -22,15 +31,27 @@ type Action = Box<dyn FnOnce(Result<()>) + Send>;
 /// A thread that runs only while it has events to watch.
 pub(super) struct Watcher {
     name: &'static str,
+    /// How often a stream is polled once its first event has been a long time coming.
+    slowest: Duration,
     /// What the thread has not picked up yet. `None` while there is no thread.
     inbox: Mutex<Option<Vec<(Event, Action)>>>,
     arrived: Condvar,
 }
 
+/// The events that are watched on one stream.
+struct Queue {
+    /// By their order in the stream, and then of arrival: one event can be watched twice.
+    waiting: BTreeMap<(u64, u64), (Event, Action)>,
+    /// Since when the first of them has been first.
+    since: Instant,
+    polled: Option<Instant>,
+}
+
 impl Watcher {
-    pub const fn new(name: &'static str) -> Self {
+    pub const fn new(name: &'static str, slowest: Duration) -> Self {
         Self {
             name,
+            slowest,
             inbox: Mutex::new(None),
             arrived: Condvar::new(),
         }
@@ -50,49 +71,78 @@ impl Watcher {
     }
 
     fn run(&self) {
-        let (mut watched, mut sleep) = (Vec::new(), IDLE);
-        let mut last_change = Instant::now();
+        let (mut streams, mut sleep) = (BTreeMap::<u64, Queue>::new(), IDLE);
+        let mut arrival_numbers = 0..;
         loop {
             let quiet = |inbox: &mut Option<Vec<_>>| inbox.as_ref().is_some_and(Vec::is_empty);
-            let woken = self
-                .arrived
-                .wait_timeout_while(lock(&self.inbox), sleep, quiet);
+            let woken = (self.arrived).wait_timeout_while(lock(&self.inbox), sleep, quiet);
             let mut inbox = woken.unwrap_or_else(PoisonError::into_inner).0;
             let arrivals = inbox.as_mut().map(mem::take).unwrap_or_default();
-            if arrivals.is_empty() && watched.is_empty() {
+            if arrivals.is_empty() && streams.is_empty() {
                 *inbox = None;
                 return;
             }
             drop(inbox);
 
-            let (began, before) = (Instant::now(), watched.len());
-            let arrived = !arrivals.is_empty();
-            watched = watched
-                .into_iter()
-                .chain(arrivals)
-                .filter_map(poll)
-                .collect();
-            if arrived || watched.len() != before {
-                last_change = began;
+            let now = Instant::now();
+            for ((event, action), number) in arrivals.into_iter().zip(&mut arrival_numbers) {
+                let (stream, order) = event.raw.position();
+                let queue = streams.entry(stream).or_insert_with(|| Queue::new(now));
+                queue.add((order, number), (event, action), now);
             }
-            // Late by an eighth of the wait at most, and busy for a fifth of the time at most.
-            sleep = (last_change.elapsed() / 8).max(began.elapsed() * 4);
-            sleep = match watched.is_empty() {
-                true => IDLE,
-                false => sleep.clamp(SHORTEST_SLEEP, LONGEST_SLEEP),
-            };
+            let crowded = INTERVAL_PER_STREAM * streams.len().min(1000) as u32;
+            let slowest = crowded.clamp(self.slowest, LONGEST_INTERVAL);
+            sleep = IDLE;
+            streams.retain(|_, queue| {
+                let next_poll = queue.poll_if_due(now, slowest);
+                sleep = next_poll.map_or(sleep, |next| next.min(sleep));
+                next_poll.is_some()
+            });
         }
     }
 }
 
-/// Runs the action if the event is done or has failed. Otherwise hands both back.
-fn poll((event, action): (Event, Action)) -> Option<(Event, Action)> {
-    match event.is_done() {
-        Ok(false) => return Some((event, action)),
-        // A waker that panics must not take the other events' actions with it, nor may its payload.
-        outcome => mem::forget(catch_unwind(AssertUnwindSafe(|| action(outcome.map(drop))))),
+impl Queue {
+    fn new(now: Instant) -> Self {
+        Self {
+            waiting: BTreeMap::new(),
+            since: now,
+            polled: None,
+        }
     }
-    None
+
+    fn add(&mut self, key: (u64, u64), watched: (Event, Action), now: Instant) {
+        if self.waiting.keys().next().is_none_or(|first| key < *first) {
+            (self.since, self.polled) = (now, None);
+        }
+        self.waiting.insert(key, watched);
+    }
+
+    /// Runs the actions of the events that are done, and says how long until the next poll, if any
+    /// events are left.
+    fn poll_if_due(&mut self, now: Instant, slowest: Duration) -> Option<Duration> {
+        // An event can be done just after it was polled, so an interval of an eighth of the wait
+        // so far makes its action at most that much late.
+        let interval = |since: Instant| ((now - since) / 8).clamp(SHORTEST_INTERVAL, slowest);
+        // A stream that is half due goes now, so that streams come to share their wake-ups.
+        let (full, waited) = (interval(self.since), self.polled.map(|at| now - at));
+        if let Some(waited) = waited.filter(|&waited| waited < full / 2) {
+            return Some(full - waited);
+        }
+        self.polled = Some(now);
+        loop {
+            let first = self.waiting.first_entry()?;
+            let outcome = match first.get().0.is_done() {
+                Ok(false) => return Some(interval(self.since)),
+                outcome => outcome.map(drop),
+            };
+            let (_, action) = first.remove();
+            self.since = now;
+            // An action runs the user's waker or drop code. A panic there would end the thread and
+            // lose the other actions, and dropping its payload can panic again, so that is leaked.
+            mem::forget(catch_unwind(AssertUnwindSafe(|| action(outcome))));
+        }
+    }
 }
 
 /// Drops `value` once `event` is done.
@@ -102,7 +152,7 @@ pub(super) fn release_after<T: Send + 'static>(event: &Event, value: T) {
 
 /// Passes `value` to `release` once `event` is done. If waiting fails, it is leaked.
 pub(super) fn after<T: Send + 'static>(event: &Event, value: T, release: fn(T)) {
-    static RELEASER: Watcher = Watcher::new("pinmem-release");
+    static RELEASER: Watcher = Watcher::new("pinmem-release", LONGEST_INTERVAL);
     let action = move |outcome: Result<()>| match outcome {
         Ok(()) => release(value),
         Err(_) => mem::forget(value),

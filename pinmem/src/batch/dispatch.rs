@@ -1,0 +1,235 @@
+//! Gives each piece of a batch to the kernel or to the copy engines.
+#![allow(unsafe_code)]
+
+use std::mem;
+
+use super::host_map::Extent;
+use crate::api::{Current, Direction, Launch, Piece, RawStream, Row};
+use crate::error::Result;
+
+/// The copy engines leave a gap of about a microsecond after each piece, and from this size up it
+/// no longer matters. They take nothing from the application's kernels, so they get such pieces.
+const ENGINES_FROM: usize = 512 << 10;
+
+/// If its two ends are aligned differently, the kernel has to copy a piece by words or bytes, at a
+/// fraction of the speed. The copy engines then win much sooner.
+const ENGINES_FROM_IF_MISALIGNED: usize = 32 << 10;
+
+/// A launch and the upload of its table cost about as much as this many copies.
+const FEWEST_FOR_KERNEL: usize = 8;
+
+/// One warp copies a row of the table. Longer pieces are cut up, so that all warps share the work.
+const LONGEST_ROW: usize = 16 << 10;
+
+/// The size of the kernel's widest access.
+const VECTOR: usize = 16;
+
+/// The GPU is idle until the first launch, so that one is short. Both sizes leave room in a power
+/// of two for the rows of one more piece.
+const FIRST_LAUNCH_ROWS: usize = 2000;
+const MOST_LAUNCH_ROWS: usize = 32_000;
+
+/// The host prepares a row in about 25 ns, in which a PCIe 5 link moves this much. So the bytes of
+/// one launch say how many rows can be ready for the next by the time that it ends.
+const LINK_BYTES_PER_ROW: usize = 1400;
+
+/// Pieces for the copy engines are enqueued in groups of this many, for the same reason.
+const ENGINE_GROUP: usize = 1024;
+
+/// Collects pieces and enqueues them. After an error, some may have been enqueued.
+pub(super) struct Dispatcher<'a> {
+    current: &'a Current<'a>,
+    stream: &'a RawStream,
+    direction: Direction,
+    kernel: Kernel,
+    rows: Vec<Row>,
+    /// The bytes in `rows`, and how many of them are in long pieces.
+    bytes_in_rows: usize,
+    long_bytes: usize,
+    rows_in_next_launch: usize,
+    for_engines: Vec<Piece>,
+}
+
+enum Kernel {
+    /// Too few small pieces have come to be worth a launch. Each is kept with its mapped address.
+    Undecided(Vec<(Piece, u64)>),
+    InUse,
+    NotUsed,
+}
+
+impl<'a> Dispatcher<'a> {
+    pub fn new(
+        current: &'a Current<'a>,
+        stream: &'a RawStream,
+        direction: Direction,
+        copy_engines_only: bool,
+    ) -> Self {
+        Self {
+            current,
+            stream,
+            direction,
+            kernel: match copy_engines_only {
+                true => Kernel::NotUsed,
+                false => Kernel::Undecided(Vec::new()),
+            },
+            rows: Vec::new(),
+            bytes_in_rows: 0,
+            long_bytes: 0,
+            rows_in_next_launch: FIRST_LAUNCH_ROWS,
+            for_engines: Vec::new(),
+        }
+    }
+
+    /// # Safety
+    /// The piece is as for [`Current::enqueue_copy`]. Its host end lies in `extent`, whose mapping
+    /// lasts until the stream has run it.
+    #[inline(always)]
+    pub unsafe fn add(&mut self, piece: Piece, extent: &Extent) -> Result<()> {
+        let mapped = extent.mapped.map(|at| at + (piece.host - extent.start));
+        let small = |mapped: &u64| match (mapped ^ piece.device).is_multiple_of(VECTOR as u64) {
+            true => piece.bytes < ENGINES_FROM,
+            false => piece.bytes < ENGINES_FROM_IF_MISALIGNED,
+        };
+        match (mapped.filter(small), &self.kernel) {
+            (Some(mapped), Kernel::InUse) => self.add_rows(piece, mapped),
+            // SAFETY: the caller's promise.
+            (mapped, _) => unsafe { self.add_other(piece, mapped, extent.pinned) }?,
+        }
+        if self.rows.len() >= self.rows_in_next_launch || self.for_engines.len() >= ENGINE_GROUP {
+            self.enqueue()?;
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`add`](Self::add).
+    #[inline(never)]
+    unsafe fn add_other(&mut self, piece: Piece, mapped: Option<u64>, pinned: bool) -> Result<()> {
+        match (mapped, &mut self.kernel) {
+            _ if piece.bytes == 0 => {}
+            (Some(mapped), Kernel::Undecided(held)) => {
+                held.push((piece, mapped));
+                if held.len() == FEWEST_FOR_KERNEL {
+                    self.decide(self.current.has_copy_kernel()?);
+                }
+            }
+            _ if pinned => self.for_engines.push(piece),
+            // The driver copies pageable memory through a buffer of its own, a piece at a time.
+            // SAFETY: the caller's promise.
+            _ => unsafe {
+                let Piece {
+                    host,
+                    device,
+                    bytes,
+                } = piece;
+                (self.current).enqueue_copy(self.stream, self.direction, host, device, bytes)?;
+            },
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        self.decide(false);
+        self.enqueue()
+    }
+
+    /// Sends the small pieces that were held back, and all later ones, to the kernel or not.
+    fn decide(&mut self, use_kernel: bool) {
+        let decision = match use_kernel {
+            true => Kernel::InUse,
+            false => Kernel::NotUsed,
+        };
+        if let Kernel::Undecided(held) = mem::replace(&mut self.kernel, decision) {
+            for (piece, mapped) in held {
+                match use_kernel {
+                    true => self.add_rows(piece, mapped),
+                    false => self.for_engines.push(piece),
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn add_rows(&mut self, piece: Piece, mapped: u64) {
+        let (to, from) = self.direction.to_and_from(mapped, piece.device);
+        self.bytes_in_rows += piece.bytes;
+        if piece.bytes >= LONGEST_ROW && (to ^ from).is_multiple_of(VECTOR as u64) {
+            self.long_bytes += piece.bytes;
+        }
+        cut_into_rows(to, from, piece.bytes, &mut self.rows);
+    }
+
+    #[inline(never)]
+    fn enqueue(&mut self) -> Result<()> {
+        let (current, stream) = (self.current, self.stream);
+        // SAFETY: `add`'s caller has vouched for each piece, and rows exist only once the kernel
+        // is loaded.
+        unsafe {
+            if !self.rows.is_empty() {
+                let launch = Launch {
+                    direction: self.direction,
+                    rows: &self.rows,
+                    long_pieces: mem::take(&mut self.long_bytes) >= self.bytes_in_rows / 4 * 3,
+                };
+                current.enqueue_kernel_copies(stream, &launch)?;
+                let ready_in_time = mem::take(&mut self.bytes_in_rows) / LINK_BYTES_PER_ROW;
+                self.rows_in_next_launch =
+                    ready_in_time.clamp(2 * FIRST_LAUNCH_ROWS, MOST_LAUNCH_ROWS);
+            }
+            current.enqueue_engine_copies(stream, self.direction, &self.for_engines)?;
+        }
+        self.rows.clear();
+        self.for_engines.clear();
+        Ok(())
+    }
+}
+
+/// The kernel copies a row in vectors only if its ends and its length are multiples of one. So a
+/// piece whose ends are aligned alike gets its odd first and last bytes in rows of their own.
+#[inline(always)]
+fn cut_into_rows(to: u64, from: u64, bytes: usize, rows: &mut Vec<Row>) {
+    let (vector, bytes) = (VECTOR as u64, bytes as u64);
+    if (to | from | bytes).is_multiple_of(vector) && bytes <= LONGEST_ROW as u64 {
+        return rows.push([to, from, bytes]);
+    }
+    let (head, body_end) = match (to ^ from).is_multiple_of(vector) && bytes >= 8 * vector {
+        true => (to.wrapping_neg() % vector, bytes - (to + bytes) % vector),
+        false => (0, bytes),
+    };
+    let mut start = 0;
+    while start < bytes {
+        let end = match start {
+            _ if start < head => head,
+            _ if start < body_end => body_end.min(start + LONGEST_ROW as u64),
+            _ => bytes,
+        };
+        rows.push([to + start, from + start, end - start]);
+        start = end;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_cover_a_piece_exactly_and_nearly_all_of_it_in_vectors() {
+        let mut rng = fastrand::Rng::with_seed(11);
+        for _ in 0..5000 {
+            let to = rng.u64(..1 << 40);
+            let from = (to % 16 + 16 * rng.u64(..1 << 30)) ^ (rng.u64(..16) * rng.u64(..2));
+            let (bytes, mut rows) = (1 + (rng.usize(..ENGINES_FROM) >> rng.u32(..18)), Vec::new());
+            cut_into_rows(to, from, bytes, &mut rows);
+            assert!(FIRST_LAUNCH_ROWS + rows.len() <= FIRST_LAUNCH_ROWS.next_power_of_two());
+            let (mut done, mut odd) = (0, 0);
+            for [row_to, row_from, len] in rows {
+                assert_eq!((row_to, row_from), (to + done, from + done));
+                assert!((1..=LONGEST_ROW as u64).contains(&len));
+                odd += len * u64::from((row_to | row_from | len) % 16 != 0);
+                done += len;
+            }
+            assert_eq!(done, bytes as u64);
+            assert!(odd < 128 || to % 16 != from % 16);
+        }
+    }
+}

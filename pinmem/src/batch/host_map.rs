@@ -1,0 +1,86 @@
+//! How the host memory under a batch is pinned, asked of the driver once for each pinned range.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::api::Current;
+use crate::error::Result;
+use crate::memory::pinned_ranges;
+
+/// Host addresses that are all reached in the same way.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Extent {
+    pub start: u64,
+    pub end: u64,
+    /// Whether it is known to be one pinned range, and not pageable memory or a mixture.
+    pub pinned: bool,
+    /// Whether one copy can cover any part of it, which CUDA refuses across the end of a pinned range.
+    pub uniform: bool,
+    /// Where kernels see `start`, if they do.
+    pub mapped: Option<u64>,
+}
+
+pub(super) struct HostMap<'a> {
+    current: &'a Current<'a>,
+    by_start: BTreeMap<u64, Extent>,
+}
+
+impl<'a> HostMap<'a> {
+    pub fn new(current: &'a Current<'a>) -> Self {
+        Self {
+            current,
+            by_start: BTreeMap::new(),
+        }
+    }
+
+    /// The extent around `address`, which lies in the buffer `within`.
+    pub fn find(&mut self, address: u64, within: Range<u64>) -> Result<Extent> {
+        let below = self.by_start.range(..=address).next_back();
+        if let Some((_, &known)) = below.filter(|(_, known)| address < known.end) {
+            return Ok(known);
+        }
+        // pinmem knows the whole of each range that it pinned, so one question serves all
+        // the parts and slices of it. Any other memory is asked about a buffer at a time.
+        let (at, within) = (address as usize, within.start as usize..within.end as usize);
+        let ours = pinned_ranges::overlapping(&(at..at + 1)).map(|(range, _)| range);
+        let extent = match ours.map(|range| self.ask(range)).transpose()? {
+            Some(extent) if extent.pinned => extent,
+            _ => self.ask(within)?,
+        };
+        self.by_start.insert(extent.start, extent);
+        Ok(extent)
+    }
+
+    /// Whether one copy can cover all of the buffer `range`.
+    pub fn is_uniform(&mut self, range: Range<u64>) -> Result<bool> {
+        // Asking the driver would cost a strided copy of a few MiB some 5%. A range that pinmem
+        // pinned is one to CUDA, or else is pageable to this context, and either will do.
+        let (start, end) = (range.start as usize, range.end as usize);
+        let ours = pinned_ranges::overlapping(&(start..start + 1));
+        if ours.is_some_and(|(ours, _)| end <= ours.end) {
+            return Ok(true);
+        }
+        let extent = self.find(range.start, range.clone())?;
+        Ok(extent.uniform && range.end <= extent.end)
+    }
+
+    fn ask(&self, range: Range<usize>) -> Result<Extent> {
+        let (current, last) = (self.current, range.end - 1);
+        let starts_pinned = current.pinned_flags(range.start)?.is_some();
+        let pinned = starts_pinned
+            && current.pinned_flags(last)?.is_some()
+            && current.in_one_buffer(range.start, last)?;
+        let mapped = match pinned.then(|| current.mapped_range(range.start, range.len())) {
+            // An error without a call is no failure of CUDA's: it says that this is not mapped.
+            Some(Err(error)) if error.call().is_some() => return Err(error),
+            answer => answer.and_then(Result::ok),
+        };
+        Ok(Extent {
+            start: range.start as u64,
+            end: range.end as u64,
+            pinned,
+            uniform: pinned || (!starts_pinned && pinned_ranges::overlapping(&range).is_none()),
+            mapped,
+        })
+    }
+}

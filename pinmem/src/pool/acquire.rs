@@ -1,0 +1,141 @@
+//! How a lease gets its block: from its thread's cache, from the heap, or through the queue.
+//!
+//! Only the first waiter is worked for. Its thread polls the parked blocks, pins and frees slabs,
+//! and watches the clock, while the others sleep. All waiters of a pool have the same timeout, so
+//! none runs out of time before the first does.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::allocator::{Allocator, Block, Locked};
+use super::block::Slab;
+use super::class::Request;
+use super::growth::Step;
+use super::heap::Allocation;
+use super::queue::Waiter;
+use super::signal::Signal;
+use crate::error::{ErrorKind, Result};
+
+/// Nothing announces that a fence is done, so the first waiter polls. It sleeps for an eighth of
+/// its wait so far, which makes it at most that much late, but within these limits. They are
+/// choices: about as long as copying 4 MiB takes on PCIe 5, and the most that a task is woken late.
+const SHORTEST_POLL_INTERVAL: Duration = Duration::from_micros(100);
+const LONGEST_POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+/// A round polls one fence of each busy stream, at about a microsecond each. With very many streams
+/// the waiter sleeps this long for each, which keeps the polls to a twentieth of a core.
+const POLL_INTERVAL_PER_STREAM: Duration = Duration::from_micros(20);
+
+impl Allocator {
+    /// A block for `requested` bytes and `padding` more. At the cap, waits for its turn.
+    #[inline(always)]
+    pub fn acquire(self: &Arc<Self>, requested: usize, padding: usize) -> Result<Box<Block>> {
+        match self.pop_cached(Request::new(requested, padding)) {
+            Some(block) => Ok(block),
+            None => self.acquire_uncached(requested, padding),
+        }
+    }
+
+    /// A block, if one is ready and taking it overtakes nobody. It neither waits nor pins.
+    pub fn try_acquire(self: &Arc<Self>, request: Request) -> Option<Box<Block>> {
+        self.pop_cached(request).or_else(|| {
+            let range = self.lock_for(request).start_lease_unless_gated(request)?;
+            Some(self.block(request, range))
+        })
+    }
+
+    #[cold]
+    fn acquire_uncached(self: &Arc<Self>, requested: usize, padding: usize) -> Result<Box<Block>> {
+        let request = Request::new(requested, padding);
+        let mut state = self.lock_for(request);
+        if let Some(range) = state.start_lease_unless_gated(request) {
+            drop(state);
+            return Ok(self.block(request, range));
+        }
+        state.check_fits(request.size)?;
+        state.check_not_resizing_here()?;
+        let signal = Arc::<Signal>::default();
+        let ticket = state.queue.join(request, signal.clone().into(), false);
+        loop {
+            if let Some(outcome) = state.queue.collect(ticket) {
+                drop(state);
+                return outcome.map(|range| self.block(request, range));
+            }
+            let first = state.queue.first().filter(|first| first.ticket == ticket);
+            drop(state);
+            signal.wait(first.map_or(Duration::MAX, |first| self.make_room(first)));
+            state = self.lock();
+        }
+    }
+
+    pub fn block(self: &Arc<Self>, request: Request, range: Allocation<Slab>) -> Box<Block> {
+        Box::new(Block {
+            pool: self.clone(),
+            range,
+            class: request.class,
+            requested: request.bytes,
+            next: None,
+        })
+    }
+
+    /// Takes one step for the first waiter: looks in the parked blocks and the caches, and then
+    /// resizes the pool or refuses the lease. Returns how long to sleep, unless there is news.
+    pub fn make_room(&self, first: Waiter) -> Duration {
+        let (size, waited) = (first.request.size, first.since.elapsed());
+        let reclaimed = self.reclaim_parked();
+        let mut state = self.lock();
+        if state.queue.is_first(first.ticket) && !state.caches_stay_empty() {
+            drop(state);
+            let mut bypass = self.bypass.begin();
+            state = self.lock_and_flush_caches(&mut bypass);
+            state.serve_after_flush();
+        }
+        if !state.queue.is_first(first.ticket) {
+            return Duration::ZERO;
+        }
+        if state.resizing.is_some() {
+            return Duration::MAX;
+        }
+        let room = state.room();
+        if room >= size {
+            self.grow_for(state, first);
+        } else if room + state.heap.idle_bytes() >= size {
+            self.shrink(state, size - room);
+        } else if let Some(error) = reclaimed.context_lost {
+            state.queue.finish(first.ticket, Err(error));
+        } else if waited >= self.timeout {
+            let error = state.exhausted(size, self.timeout);
+            state.queue.finish(first.ticket, Err(error));
+        } else {
+            let next_poll = match state.parked.is_empty() {
+                true => Duration::MAX,
+                false => (waited / 8)
+                    .clamp(SHORTEST_POLL_INTERVAL, LONGEST_POLL_INTERVAL)
+                    .max(POLL_INTERVAL_PER_STREAM * reclaimed.unfinished),
+            };
+            return next_poll.min(self.timeout.saturating_sub(first.since.elapsed()));
+        }
+        Duration::ZERO
+    }
+
+    /// Pins a slab for the first waiter, for which the cap has room, or frees outgrown ones first.
+    fn grow_for(&self, mut state: Locked<'_>, first: Waiter) {
+        let wished = match state.next_growth_step(first.request) {
+            Step::Pin(bytes) => bytes,
+            Step::FreeIdle(bytes) => {
+                self.shrink(state, bytes);
+                return;
+            }
+        };
+        match self.grow(state, first.request.size, wished) {
+            Ok(mut state) if state.queue.is_first(first.ticket) => {
+                state.serve_first(true);
+            }
+            // It was served or cancelled meanwhile, and the slab is there for others.
+            Ok(_) => {}
+            // Idle slabs are too small for this block, but may hold the memory it needs.
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && self.trim() > 0 => {}
+            Err(error) => self.lock().queue.finish(first.ticket, Err(error)),
+        }
+    }
+}

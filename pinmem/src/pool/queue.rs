@@ -1,0 +1,114 @@
+//! The threads and tasks that wait for a block, in the order in which they came.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
+use std::task::Waker;
+use std::time::Instant;
+
+use super::block::Slab;
+use super::class::Request;
+use super::heap::Allocation;
+use crate::error::Result;
+
+/// Names a waiter. Tickets rise, so the queue is sorted by them.
+pub(super) type Ticket = u64;
+
+/// A waiter's range, or why it gets none.
+pub(super) type Outcome = Result<Allocation<Slab>>;
+
+#[derive(Clone, Copy)]
+pub(super) struct Waiter {
+    pub ticket: Ticket,
+    pub request: Request,
+    pub since: Instant,
+    /// A thread makes room for itself. A task must not block, so the pool's agent does it instead.
+    pub is_task: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    waiters: VecDeque<(Waiter, Waker)>,
+    last_ticket: Ticket,
+    /// What waiters that have left the queue are yet to collect.
+    outcomes: BTreeMap<Ticket, Outcome>,
+    /// Wakes the agent, while there is one.
+    pub agent: Option<Waker>,
+    /// Whether whoever makes room for the first waiter has something new to look at.
+    pub has_news: bool,
+    /// A waker can run any code, even code that uses the pool. So it is kept here until the pool's
+    /// lock has been released.
+    pub to_wake: Vec<Waker>,
+}
+
+impl Queue {
+    pub fn join(&mut self, request: Request, waker: Waker, is_task: bool) -> Ticket {
+        self.last_ticket += 1;
+        self.has_news |= is_task && self.waiters.is_empty();
+        let waiter = Waiter {
+            ticket: self.last_ticket,
+            request,
+            since: Instant::now(),
+            is_task,
+        };
+        self.waiters.push_back((waiter, waker));
+        waiter.ticket
+    }
+
+    pub fn first(&self) -> Option<Waiter> {
+        self.waiters.front().map(|(waiter, _)| *waiter)
+    }
+
+    pub fn is_first(&self, ticket: Ticket) -> bool {
+        self.first().is_some_and(|first| first.ticket == ticket)
+    }
+
+    fn position(&self, ticket: Ticket) -> Option<usize> {
+        let waiters = &self.waiters;
+        (waiters.binary_search_by_key(&ticket, |(waiter, _)| waiter.ticket)).ok()
+    }
+
+    /// Takes a waiter out, if it still waits. Its waker must be dropped outside the pool's lock.
+    pub fn leave(&mut self, ticket: Ticket) -> Option<Waker> {
+        let index = self.position(ticket)?;
+        self.has_news |= index == 0;
+        self.waiters.remove(index).map(|(_, waker)| waker)
+    }
+
+    /// Ends a wait. A range is only ever offered to a ticket that still waits, so none is lost.
+    pub fn finish(&mut self, ticket: Ticket, outcome: Outcome) {
+        if let Some(waker) = self.leave(ticket) {
+            self.outcomes.insert(ticket, outcome);
+            self.to_wake.push(waker);
+        }
+    }
+
+    pub fn collect(&mut self, ticket: Ticket) -> Option<Outcome> {
+        self.outcomes.remove(&ticket)
+    }
+
+    /// All that must be woken once the pool's lock has been released.
+    #[inline]
+    pub fn take_wakers(&mut self) -> Vec<Waker> {
+        if mem::take(&mut self.has_news) {
+            self.to_wake.extend(match self.waiters.front() {
+                Some((first, _)) if first.is_task => self.agent.clone(),
+                first => first.map(|(_, waker)| waker.clone()),
+            });
+        }
+        mem::take(&mut self.to_wake)
+    }
+}
+
+#[cfg(any(test, feature = "async"))]
+impl Queue {
+    pub fn has_tasks(&self) -> bool {
+        self.waiters.iter().any(|(waiter, _)| waiter.is_task)
+    }
+
+    /// Exchanges a waiter's waker for `waker`, if it still waits.
+    pub fn swap_waker(&mut self, ticket: Ticket, waker: &mut Waker) {
+        if let Some(index) = self.position(ticket) {
+            mem::swap(&mut self.waiters[index].1, waker);
+        }
+    }
+}

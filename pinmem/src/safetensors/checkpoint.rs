@@ -1,0 +1,294 @@
+//! An open checkpoint, and loading from it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use safetensors::Dtype;
+
+use super::header::{self, in_file, in_tensor, malformed};
+use super::index;
+use crate::error::{Error, Result};
+use crate::memory::DeviceBuffer;
+use crate::staging::{Stager, StagingPlan};
+use crate::transfer::Stream;
+
+/// Each tensor starts on a multiple of this. It is what `cuMemAlloc` gives, so kernels assume it.
+const TENSOR_ALIGN: usize = 256;
+
+/// A tensor on the GPU. The [module](super) has an example.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Tensor {
+    /// The type of its elements.
+    pub dtype: Dtype,
+    /// Its dimensions, outermost first.
+    pub shape: Vec<usize>,
+    /// Its bytes, aligned to 256. [`DeviceBuffer::cast`] gives them a type.
+    ///
+    /// The tensors that one load takes from one file share an allocation, which is freed when the
+    /// last of them is dropped.
+    pub data: DeviceBuffer<u8>,
+}
+
+#[derive(Debug)]
+struct Shard {
+    path: PathBuf,
+    file: File,
+}
+
+/// What a tensor of a [`Checkpoint`] is, and where it lies. With a [`StagingPlan`], that is enough
+/// to load it, or some of its rows, into device memory that you already have.
+///
+/// # Examples
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # use pinmem::{*, safetensors::*};
+/// # let device = Device::new(0)?;
+/// # let (stream, mut stager) = (Stream::new(&device)?, Stager::new(&device));
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("model.safetensors");
+/// # let weight = DeviceBuffer::from_slice(&device, &[1.0f32, 2.0, 3.0, 4.0])?;
+/// # Saver::new().tensor("weight", Dtype::F32, &[2, 2], &weight).save(&mut stager, &stream, &path)?;
+/// let checkpoint = Checkpoint::open(&path)?;
+/// let entry = &checkpoint.entries()["weight"];
+/// assert_eq!((entry.dtype(), entry.shape()), (Dtype::F32, &[2, 2][..]));
+///
+/// let mut second_row = DeviceBuffer::<f32>::zeroed(&device, 2)?;
+/// let mut plan = StagingPlan::new();
+/// plan.upload_file(entry.file(), entry.offset() + entry.bytes() as u64 / 2, &mut second_row);
+/// stager.run(&stream, plan)?;
+/// assert_eq!(second_row.to_vec()?, [3.0, 4.0]);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Entry {
+    dtype: Dtype,
+    shape: Vec<usize>,
+    shard: Arc<Shard>,
+    offset: u64,
+    bytes: usize,
+}
+
+impl Entry {
+    /// The type of its elements.
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    /// Its dimensions, outermost first.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The path of the file that holds it.
+    pub fn path(&self) -> &Path {
+        &self.shard.path
+    }
+
+    /// That file, open for reading.
+    pub fn file(&self) -> &File {
+        &self.shard.file
+    }
+
+    /// Where its data starts, from the start of the file.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// The size of its data.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+/// A safetensors file, or a set of shards, whose headers have been read and checked.
+///
+/// It keeps its files open, so it goes on reading the same data after a [`Saver`](super::Saver)
+/// has replaced them. The [module](super) has an example.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    path: PathBuf,
+    entries: BTreeMap<String, Entry>,
+    metadata: BTreeMap<String, String>,
+}
+
+impl Checkpoint {
+    /// Opens a safetensors file, or if `path` ends in `.json`, an index and every shard that it
+    /// names. It reads only headers, and needs no GPU. The [module](super) has an example.
+    ///
+    /// # Errors
+    /// The text names the file, and the tensor if one is at fault.
+    /// - [`InvalidData`](crate::ErrorKind::InvalidData) if a file is truncated or inconsistent, or
+    ///   the index and a shard disagree.
+    /// - [`Io`](crate::ErrorKind::Io) if a file cannot be read.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is not a regular file.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        if !index::is_index(path) {
+            return Self::open_file(path).map_err(|error| in_file(path, error));
+        }
+        let map = index::read(path).map_err(|error| in_file(path, error))?;
+        let mut whole = Self::empty(path);
+        let shards: BTreeMap<_, _> = map.iter().rev().map(|(name, it)| (it, name)).collect();
+        for (shard, first) in shards {
+            let shard_path = path.with_file_name(shard);
+            let part = Self::open_file(&shard_path).map_err(|error| {
+                let error = error.note(format_args!("{path:?} lists it for tensor {first:?}"));
+                in_file(&shard_path, error)
+            })?;
+            let is_listed_here = |name: &&String| map.get(*name) == Some(shard);
+            if let Some(name) = part.entries.keys().find(|name| !is_listed_here(name)) {
+                let problem = malformed(format_args!("{path:?} does not list it in this shard"));
+                return Err(in_file(&shard_path, in_tensor(name, problem)));
+            }
+            whole.entries.extend(part.entries);
+            whole.metadata.extend(part.metadata);
+        }
+        match map.iter().find(|it| !whole.entries.contains_key(it.0)) {
+            Some((name, shard)) => {
+                let problem = malformed(format_args!("it is missing from its shard {shard:?}"));
+                Err(in_file(path, in_tensor(name, problem)))
+            }
+            None => Ok(whole),
+        }
+    }
+
+    fn empty(path: &Path) -> Self {
+        Self {
+            path: path.to_owned(),
+            entries: BTreeMap::new(),
+            metadata: BTreeMap::new(),
+        }
+    }
+
+    fn open_file(path: &Path) -> Result<Self> {
+        let (file, size) = header::open(path)?;
+        let (header, data_start) = header::read(&file, size)?;
+        let mut checkpoint = Self::empty(path);
+        let path = path.to_owned();
+        let shard = Arc::new(Shard { path, file });
+        for (name, info) in header.tensors() {
+            let (start, end) = info.data_offsets;
+            let entry = Entry {
+                dtype: info.dtype,
+                shape: info.shape.clone(),
+                shard: shard.clone(),
+                offset: data_start + start as u64,
+                bytes: end - start,
+            };
+            checkpoint.entries.insert(name, entry);
+        }
+        let metadata = header.metadata().clone();
+        checkpoint.metadata.extend(metadata.unwrap_or_default());
+        Ok(checkpoint)
+    }
+
+    /// Every tensor, by name.
+    pub fn entries(&self) -> &BTreeMap<String, Entry> {
+        &self.entries
+    }
+
+    /// The free-form text in the headers. Where shards differ, the last one by name counts.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.metadata
+    }
+
+    /// Loads every tensor onto the stream's device, with one allocation for each file, and returns
+    /// when all have arrived. The [module](super) has an example.
+    ///
+    /// # Errors
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the GPU has no room,
+    /// [`Io`](crate::ErrorKind::Io) if a read fails, and those of [every transfer](Stager#errors).
+    /// Nothing stays allocated.
+    ///
+    /// # Aborts
+    /// If [every way of waiting fails](crate#the-one-abort).
+    pub fn load(&self, stager: &mut Stager, stream: &Stream) -> Result<BTreeMap<String, Tensor>> {
+        self.load_only(stager, stream, self.entries.keys())
+    }
+
+    /// Like [`load`](Self::load), but reads and allocates only the tensors with these names.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a name that the checkpoint lacks, and
+    /// those of [`load`](Self::load).
+    ///
+    /// # Aborts
+    /// If [every way of waiting fails](crate#the-one-abort).
+    ///
+    /// # Examples
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::{*, safetensors::*};
+    /// # let device = Device::new(0)?;
+    /// # let (stream, mut stager) = (Stream::new(&device)?, Stager::new(&device));
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("model.safetensors");
+    /// # let gpu = DeviceBuffer::<u8>::zeroed(&device, 4)?;
+    /// # Saver::new().tensor("layers.0.up", Dtype::U8, &[4], &gpu)
+    /// #     .tensor("layers.1.up", Dtype::U8, &[4], &gpu).save(&mut stager, &stream, &path)?;
+    /// let checkpoint = Checkpoint::open(&path)?;
+    /// let names = checkpoint.entries().keys().filter(|name| name.starts_with("layers.1."));
+    /// let layer = checkpoint.load_only(&mut stager, &stream, names)?;
+    /// assert!(layer.keys().eq(["layers.1.up"]));
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn load_only(
+        &self,
+        stager: &mut Stager,
+        stream: &Stream,
+        names: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<BTreeMap<String, Tensor>> {
+        let chosen = self.in_file_order(names)?;
+        let mut buffers = Vec::with_capacity(chosen.len());
+        for shard in chosen.chunk_by(|a, b| Arc::ptr_eq(&a.1.shard, &b.1.shard)) {
+            let padded = |entry: &Entry| entry.bytes.next_multiple_of(TENSOR_ALIGN);
+            let bytes = shard.iter().map(|(_, entry)| padded(entry)).sum();
+            // The padding stays unwritten, but it is cut off here, and the plan fills all the rest.
+            let block = DeviceBuffer::<u8>::unfilled(stream.device(), bytes);
+            let mut block = block.map_err(|error| in_file(shard[0].1.path(), error))?;
+            for (_, entry) in shard {
+                buffers.push(block.split_to(padded(entry))?.split_to(entry.bytes)?);
+            }
+        }
+
+        let mut plan = StagingPlan::new();
+        for ((_, entry), buffer) in chosen.iter().zip(&mut buffers) {
+            plan.upload_file(entry.file(), entry.offset, buffer);
+        }
+        stager.run_naming(stream, plan, |error, index| {
+            let (name, entry) = chosen[index];
+            in_file(entry.path(), in_tensor(name, error))
+        })?;
+
+        let tensors = chosen
+            .into_iter()
+            .zip(buffers)
+            .map(|((name, entry), data)| {
+                let (dtype, shape) = (entry.dtype, entry.shape.clone());
+                (name.clone(), Tensor { dtype, shape, data })
+            });
+        Ok(tensors.collect())
+    }
+
+    /// Each of these tensors once, in the order that lets neighbours share a read and a copy.
+    fn in_file_order(
+        &self,
+        names: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<Vec<(&String, &Entry)>> {
+        let (mut chosen, mut seen) = (Vec::new(), BTreeSet::new());
+        for name in names {
+            let Some((name, entry)) = self.entries.get_key_value(name.as_ref()) else {
+                let error = Error::invalid("there is no such tensor; `entries` lists them");
+                return Err(in_file(&self.path, in_tensor(name.as_ref(), error)));
+            };
+            if seen.insert(name) {
+                chosen.push((name, entry));
+            }
+        }
+        chosen.sort_by_key(|&(_, entry)| (entry.path().as_os_str(), entry.offset));
+        Ok(chosen)
+    }
+}

@@ -1,0 +1,31 @@
+//! Loads [safetensors](https://github.com/huggingface/safetensors) checkpoints onto the GPU and
+//! saves them, each in one pipeline of a [`Stager`](crate::Stager).
+//!
+//! ```
+//! # cuda_sim::restart_on_simulator();
+//! use pinmem::safetensors::{Checkpoint, Dtype, Saver};
+//! use pinmem::{Device, DeviceBuffer, Stager, Stream};
+//!
+//! let device = Device::new(0)?;
+//! let (stream, mut stager) = (Stream::new(&device)?, Stager::new(&device));
+//! # let folder = tempfile::tempdir()?;
+//! # let path = folder.path().join("model.safetensors");
+//! let weight = DeviceBuffer::from_slice(&device, &[1.0f32, 2.0, 3.0, 4.0])?;
+//! Saver::new().tensor("weight", Dtype::F32, &[2, 2], &weight).save(&mut stager, &stream, &path)?;
+//!
+//! let mut tensors = Checkpoint::open(&path)?.load(&mut stager, &stream)?;
+//! let weight = tensors.remove("weight").unwrap();
+//! assert_eq!((weight.dtype, weight.shape), (Dtype::F32, vec![2, 2]));
+//! assert_eq!(weight.data.cast::<f32>()?.to_vec()?, [1.0, 2.0, 3.0, 4.0]);
+//! # Ok::<(), pinmem::Error>(())
+//! ```
+
+mod checkpoint;
+mod header;
+mod index;
+mod replace;
+mod saver;
+
+pub use ::safetensors::Dtype;
+pub use checkpoint::{Checkpoint, Entry, Tensor};
+pub use saver::Saver;

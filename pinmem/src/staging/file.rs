@@ -1,0 +1,155 @@
+//! Reads and writes any range of a file, even one that was opened for direct I/O.
+//!
+//! Direct I/O takes only whole blocks, at aligned places in the file and in memory. The caller lays
+//! data out in the ring as it lies within the file's blocks, so all of a range can go directly but
+//! a partial block at either end.
+
+use std::fs::File;
+use std::io;
+#[cfg(unix)]
+use std::os::unix::fs::{FileExt, MetadataExt};
+#[cfg(windows)]
+use std::os::windows::fs::FileExt;
+
+use super::io::{ENDED, FULL, Outcome, repeat};
+use super::layout::ALIGN;
+use crate::error::{Error, Result};
+
+#[repr(align(4096))]
+struct Block([u8; ALIGN]);
+
+/// A file, with what a transfer must know of it.
+#[derive(Clone, Copy)]
+pub(super) struct OpenFile<'a> {
+    pub file: &'a File,
+    /// The same for every handle of one file on Unix, and elsewhere for one handle.
+    pub identity: (u64, u64),
+    pub is_direct: bool,
+    /// Whether writes go to the end of the file, wherever they are aimed.
+    pub appends: bool,
+}
+
+impl<'a> OpenFile<'a> {
+    pub fn inspect(file: &'a File) -> Result<Self> {
+        #[cfg(unix)]
+        let identity = {
+            let metadata = file.metadata().map_err(|cause| Error::io("fstat", cause))?;
+            (metadata.dev(), metadata.ino())
+        };
+        #[cfg(not(unix))]
+        let identity = (0, std::ptr::from_ref(file).addr() as u64);
+        let flags = flags::read(file).map_err(|cause| Error::io("fcntl", cause))?;
+        Ok(Self {
+            file,
+            identity,
+            is_direct: flags.direct,
+            appends: flags.append,
+        })
+    }
+
+    /// For a direct file, `to` lies as far past a multiple of [`ALIGN`] as `offset` does.
+    pub fn read(&self, offset: u64, to: &mut [u8]) -> Outcome {
+        repeat("read", to.len(), ENDED, |done| {
+            let (offset, to) = (offset + done as u64, &mut to[done..]);
+            let (len, skew) = self.next_step(offset, to.len());
+            let Some(skew) = skew else {
+                return read_at(self.file, &mut to[..len], offset);
+            };
+            let mut block = Block([0; ALIGN]);
+            let end = read_at(self.file, &mut block.0, offset - skew as u64)?;
+            let count = end.saturating_sub(skew).min(len);
+            to[..count].copy_from_slice(&block.0[skew..skew + count]);
+            Ok(count)
+        })
+    }
+
+    /// For a direct file, `from` lies as far past a multiple of [`ALIGN`] as `offset` does.
+    pub fn write(&self, offset: u64, from: &[u8]) -> Outcome {
+        repeat("write", from.len(), FULL, |done| {
+            let (offset, from) = (offset + done as u64, &from[done..]);
+            let (len, skew) = self.next_step(offset, from.len());
+            let write = || write_at(self.file, &from[..len], offset);
+            // Writing a partial block whole would need the right to read the rest of it, could
+            // undo another writer's change there, and could lengthen the file. The page cache has
+            // none of those problems, so such a block goes through it, as in `dd`.
+            match skew {
+                Some(_) => flags::without_direct(self.file, write),
+                None => write(),
+            }
+        })
+    }
+
+    /// How many of `len` bytes at `offset` one call can move. If they are only part of a direct
+    /// file's block, also how far into the block they start.
+    fn next_step(&self, offset: u64, len: usize) -> (usize, Option<usize>) {
+        match (offset % ALIGN as u64) as usize {
+            _ if !self.is_direct => (len, None),
+            0 if len >= ALIGN => (len / ALIGN * ALIGN, None),
+            skew => (len.min(ALIGN - skew), Some(skew)),
+        }
+    }
+}
+
+fn read_at(file: &File, to: &mut [u8], offset: u64) -> io::Result<usize> {
+    #[cfg(unix)]
+    return file.read_at(to, offset);
+    #[cfg(windows)]
+    return file.seek_read(to, offset);
+}
+
+fn write_at(file: &File, from: &[u8], offset: u64) -> io::Result<usize> {
+    #[cfg(unix)]
+    return file.write_at(from, offset);
+    #[cfg(windows)]
+    return file.seek_write(from, offset);
+}
+
+#[derive(Default)]
+struct Flags {
+    direct: bool,
+    append: bool,
+}
+
+#[cfg(target_os = "linux")]
+mod flags {
+    use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+
+    use super::{File, Flags, io};
+    use crate::sync::{Mutex, lock};
+
+    /// Held while a file's `O_DIRECT` is off. Another transfer that looked then would take the file
+    /// for an ordinary one, and fail once the flag was back.
+    static SWITCHING: Mutex<()> = Mutex::new(());
+
+    pub fn read(file: &File) -> io::Result<Flags> {
+        let _switching = lock(&SWITCHING);
+        let flags = fcntl_getfl(file)?;
+        Ok(Flags {
+            direct: flags.contains(OFlags::DIRECT),
+            append: flags.contains(OFlags::APPEND),
+        })
+    }
+
+    pub fn without_direct<T>(file: &File, call: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        let _switching = lock(&SWITCHING);
+        let flags = fcntl_getfl(file)?;
+        fcntl_setfl(file, flags - OFlags::DIRECT)?;
+        let result = call();
+        fcntl_setfl(file, flags)?;
+        result
+    }
+}
+
+/// Other systems do not tell how a file was opened.
+#[cfg(not(target_os = "linux"))]
+mod flags {
+    use super::{File, Flags, io};
+
+    pub fn read(_: &File) -> io::Result<Flags> {
+        Ok(Flags::default())
+    }
+
+    pub fn without_direct<T>(_: &File, call: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        call()
+    }
+}

@@ -1,0 +1,253 @@
+//! Deals out the tasks of a staged transfer. It makes no CUDA call and touches no memory or thread.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::ops::Range;
+
+use super::layout::ChunkLayout;
+
+/// A range of the data, and where in the ring it is.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Place {
+    pub data: Range<usize>,
+    pub in_ring: usize,
+}
+
+/// Something for one thread to do. `E` is the event that marks the end of a copy.
+pub(super) enum Task<E> {
+    /// Fill the slice for an upload, or empty it for a download.
+    Cpu(Place),
+    /// Start the GPU's copy of the piece.
+    Enqueue(Place),
+    /// Wait for the GPU's copy of the piece.
+    Wait(Place, E),
+}
+
+/// A task that is over. An `Enqueue` that failed has nothing to report.
+pub(super) enum Done<E> {
+    Cpu(Place),
+    Enqueued(Place, E),
+    Waited(Place),
+}
+
+#[derive(Clone, Default)]
+struct Chunk {
+    /// Empty once the chunk has no more to carry.
+    piece: Place,
+    /// The bytes of the piece that the CPU has yet to handle.
+    unhandled: usize,
+}
+
+/// Until a task is reported done, no other task overlaps its place in the ring or in the data.
+/// A single thread gets the CPU's slices in order.
+pub(super) struct Scheduler<E> {
+    layout: ChunkLayout,
+    upload: bool,
+    /// Where the next piece starts.
+    next: usize,
+    /// Where the data ends: at its total, or at the earliest failure.
+    end: usize,
+    chunks: Vec<Chunk>,
+    for_cpu: VecDeque<Place>,
+    to_enqueue: VecDeque<Place>,
+    in_flight: VecDeque<(Place, E)>,
+    /// Whether a thread has a `Wait`. Copies end in order, so a second waiting thread would learn
+    /// nothing sooner, and the two would contend in the driver.
+    has_waiter: bool,
+}
+
+impl<E> Scheduler<E> {
+    pub fn new(layout: ChunkLayout, upload: bool) -> Self {
+        let chunks = (layout.ring / layout.piece).min(layout.total.div_ceil(layout.piece));
+        let mut scheduler = Self {
+            layout,
+            upload,
+            next: 0,
+            end: layout.total,
+            chunks: vec![Chunk::default(); chunks],
+            for_cpu: VecDeque::new(),
+            to_enqueue: VecDeque::new(),
+            in_flight: VecDeque::new(),
+            has_waiter: false,
+        };
+        (0..chunks).for_each(|chunk| scheduler.assign_next_piece(chunk));
+        scheduler
+    }
+
+    /// Whether everything before the end has arrived. A chunk whose piece arrives gets the next at
+    /// once, so any data that is still to come shows in some chunk.
+    pub fn is_finished(&self) -> bool {
+        let mut pieces = self.chunks.iter().map(|chunk| &chunk.piece.data);
+        pieces.all(|data| data.is_empty() || data.start >= self.end)
+    }
+
+    /// Gives up the data from `end` on, where a task failed, and carries on with what lies before.
+    /// Call it before that task is reported.
+    pub fn truncate(&mut self, end: usize) {
+        self.end = self.end.min(end);
+        self.to_enqueue.retain(|piece| piece.data.start < end);
+        for slice in mem::take(&mut self.for_cpu) {
+            match slice.data.start < end {
+                true => self.for_cpu.push_back(slice),
+                false => drop(self.report(Done::Cpu(slice))),
+            }
+        }
+    }
+
+    /// Whether [`take`](Self::take) would give a task.
+    pub fn has_task(&self) -> bool {
+        let to_wait = !self.has_waiter && !self.in_flight.is_empty();
+        !self.for_cpu.is_empty() || self.ready_to_enqueue() > 0 || to_wait
+    }
+
+    /// A task, if one is ready. The link is the bottleneck, so feeding it comes first. A wait gets
+    /// nothing done, so it comes last.
+    pub fn take(&mut self) -> Option<Task<E>> {
+        let work = match self.ready_to_enqueue() {
+            0 => self.for_cpu.pop_front().map(Task::Cpu),
+            _ => self.to_enqueue.pop_front().map(Task::Enqueue),
+        };
+        if work.is_some() || self.has_waiter {
+            return work;
+        }
+        let (piece, event) = self.in_flight.pop_front()?;
+        self.has_waiter = true;
+        Some(Task::Wait(piece, event))
+    }
+
+    /// Returns the data that has reached its destination by this task, if any has.
+    pub fn report(&mut self, done: Done<E>) -> Option<Range<usize>> {
+        // A piece has two stages, the CPU's and the GPU's, in the order that the direction sets.
+        let (mut piece, was_last_stage) = match done {
+            Done::Enqueued(piece, event) => {
+                self.in_flight.push_back((piece, event));
+                return None;
+            }
+            Done::Waited(piece) => {
+                self.has_waiter = false;
+                (piece, self.upload)
+            }
+            Done::Cpu(slice) => {
+                let chunk = &mut self.chunks[slice.in_ring / self.layout.piece];
+                chunk.unhandled -= slice.data.len();
+                let piece = (chunk.unhandled == 0).then(|| chunk.piece.clone())?;
+                (piece, !self.upload)
+            }
+        };
+        piece.data.end = piece.data.end.min(self.end);
+        if piece.data.is_empty() {
+            None
+        } else if was_last_stage {
+            self.assign_next_piece(piece.in_ring / self.layout.piece);
+            Some(piece.data)
+        } else {
+            self.deal(piece, !self.upload);
+            None
+        }
+    }
+
+    /// Pieces are held back only in the hope of later ones. With no slice to fill, and either no
+    /// data left or no chunk about to come free, there will be none, so all pieces may go.
+    fn ready_to_enqueue(&self) -> usize {
+        let no_more_to_come = self.next >= self.end || self.in_flight.is_empty();
+        match self.for_cpu.is_empty() && no_more_to_come {
+            true => self.to_enqueue.len(),
+            false => self.to_enqueue.len().saturating_sub(self.layout.held_back),
+        }
+    }
+
+    fn assign_next_piece(&mut self, chunk: usize) {
+        let data = self.next..self.end.min(self.next + self.layout.piece);
+        let (unhandled, in_ring) = (data.len(), chunk * self.layout.piece);
+        let piece = Place { data, in_ring };
+        if unhandled > 0 {
+            self.next += unhandled;
+            self.deal(piece.clone(), self.upload);
+        }
+        self.chunks[chunk] = Chunk { piece, unhandled };
+    }
+
+    /// Queues a piece for the CPU, in slices, or whole for the GPU.
+    fn deal(&mut self, piece: Place, to_cpu: bool) {
+        if !to_cpu {
+            return self.to_enqueue.push_back(piece);
+        }
+        for start in piece.data.clone().step_by(self.layout.slice) {
+            self.for_cpu.push_back(Place {
+                data: start..piece.data.end.min(start + self.layout.slice),
+                in_ring: piece.in_ring + start - piece.data.start,
+            });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::layout::ALIGN;
+    use super::*;
+
+    /// Moves numbered pages through a model ring, with tasks ending in a random order. A copy takes
+    /// effect when it is waited for, and has clobbered its destination from when it is enqueued.
+    /// In every second round, some of the tasks fail.
+    #[test]
+    fn every_page_before_the_first_failure_arrives_whatever_the_order() {
+        let mut rng = fastrand::Rng::with_seed(6);
+        for round in 0..600 {
+            let total = rng.usize(1..1 << 26) >> rng.u32(..20) | 1;
+            let (threads, upload) = (rng.usize(1..17), rng.bool());
+            let ring = ALIGN * (1 + (rng.usize(..8192) >> rng.u32(..13)));
+            let layout = ChunkLayout::new(total, ring, threads, upload && rng.bool());
+            let mut scheduler = Scheduler::new(layout, upload);
+            let mut ring = vec![None; ring / ALIGN];
+            let mut dest = vec![None; total.div_ceil(ALIGN)];
+            let (mut running, mut cpu_reached, mut arrived, mut end) = (Vec::new(), 0, 0, total);
+            while !scheduler.is_finished() {
+                while running.len() < threads
+                    && let Some(task) = scheduler.take()
+                {
+                    running.push(task);
+                }
+                assert!(running.len() == threads || !scheduler.has_task());
+                let task = running.swap_remove(rng.usize(..running.len()));
+                let (Task::Cpu(place) | Task::Enqueue(place) | Task::Wait(place, ())) = &task;
+                let Place { data, in_ring } = place.clone();
+                assert!(data.start.is_multiple_of(ALIGN) && in_ring.is_multiple_of(ALIGN));
+                let mut pages = data.start / ALIGN..data.end.div_ceil(ALIGN);
+                let fails = round % 2 == 1 && rng.u8(..30) == 0;
+                if fails {
+                    let is_cpu = matches!(task, Task::Cpu(_));
+                    pages.end = pages.start + if is_cpu { rng.usize(..pages.len()) } else { 0 };
+                    end = end.min(pages.end * ALIGN);
+                    scheduler.truncate(pages.end * ALIGN);
+                }
+                let (done, into_ring) = match task {
+                    Task::Cpu(place) => {
+                        assert!(threads > 1 || data.start == cpu_reached);
+                        cpu_reached = data.end;
+                        (Done::Cpu(place), upload)
+                    }
+                    Task::Wait(place, ()) => (Done::Waited(place), !upload),
+                    Task::Enqueue(place) => {
+                        if !upload {
+                            ring[in_ring / ALIGN..][..data.len().div_ceil(ALIGN)].fill(None);
+                        }
+                        assert!(fails || scheduler.report(Done::Enqueued(place, ())).is_none());
+                        continue;
+                    }
+                };
+                for (page, at) in pages.zip(in_ring / ALIGN..) {
+                    match into_ring {
+                        true => ring[at] = Some(page),
+                        false => assert_eq!(mem::replace(&mut dest[page], ring[at]), None),
+                    }
+                }
+                arrived += scheduler.report(done).map_or(0, |data| data.len());
+            }
+            if end == total {
+                assert!(running.is_empty() && scheduler.take().is_none() && arrived == total);
+            }
+            assert!(arrived >= end);
+            assert!((0..end.div_ceil(ALIGN)).all(|page| dest[page] == Some(page)));
+        }
+    }
+}

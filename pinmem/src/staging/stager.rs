@@ -1,0 +1,407 @@
+//! The public calls, each of which gives the engine a plan.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::ops::Range;
+
+use super::copy::Gather;
+use super::engine::Engine;
+use super::job::Handler;
+use super::plan::StagingPlan;
+use super::segments::{Host, RangeError};
+use super::{io, progress};
+use crate::api::{Direction, INVALID_VALUE};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::memory::{AllocOptions, bytes};
+use crate::transfer::{DeviceDest, DeviceSource, Endpoint, Stream};
+
+/// Moves slices, files and readers to the GPU and back, through a ring of pinned chunks that
+/// several threads fill while the GPU empties them.
+///
+/// Each call starts after the earlier work on `stream`, and returns when the data has arrived.
+/// For many ranges, [`run`](Self::run) is much faster than a call for each.
+///
+/// Threads and chunks are made on first need and then reused, so keep the stager. Use one for each
+/// transfer that should run at the same time.
+///
+/// # Errors
+/// After an error nothing is in flight, and [`Error::offset`] says where to resume. Every transfer
+/// can give these kinds:
+///
+/// | Kind | When |
+/// |---|---|
+/// | [`WrongDevice`](crate::ErrorKind::WrongDevice) | The stager, the stream and the memory are not of one device |
+/// | [`InvalidInput`](crate::ErrorKind::InvalidInput) | A [`Part`](crate::Part) is out of range |
+/// | [`Capturing`](crate::ErrorKind::Capturing) | The stream is capturing a graph |
+/// | [`OutOfMemory`](crate::ErrorKind::OutOfMemory) | The ring cannot be pinned |
+/// | [`ContextLost`](crate::ErrorKind::ContextLost), [`Forked`](crate::ErrorKind::Forked), [`Cuda`](crate::ErrorKind::Cuda) | CUDA cannot be used, or a call fails |
+///
+/// # Panics
+/// A panic in a reader, a writer or the progress callback reaches the caller once nothing is in
+/// flight.
+///
+/// # Examples
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// use pinmem::{Device, DeviceBuffer, Stager, Stream};
+///
+/// let device = Device::new(0)?;
+/// let (stream, mut stager) = (Stream::new(&device)?, Stager::new(&device));
+/// let weights = vec![0.5f32; 1 << 18];
+/// let mut gpu = DeviceBuffer::zeroed(&device, weights.len())?;
+/// stager.upload(&stream, &weights, &mut gpu)?;
+/// assert_eq!(gpu.to_vec()?, weights);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
+pub struct Stager(pub(super) Engine);
+
+impl Stager {
+    /// A stager with the defaults. [`StagerOptions`](crate::StagerOptions) gives more control.
+    pub fn new(device: &Device) -> Self {
+        Self(Engine::new(device, None, None, AllocOptions::new()))
+    }
+
+    /// Copies a slice to the GPU. One that is small, or pinned already, goes directly.
+    ///
+    /// # Errors
+    /// [`LengthMismatch`](crate::ErrorKind::LengthMismatch) if the two ends differ in length,
+    /// and those of [every transfer](Self#errors).
+    ///
+    /// # Aborts
+    /// If [every way of waiting fails](crate#the-one-abort).
+    ///
+    /// # Examples
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::{Device, DeviceBuffer, Stager, Stream};
+    /// # let device = Device::new(0)?;
+    /// # let (stream, mut stager) = (Stream::new(&device)?, Stager::new(&device));
+    /// let mut gpu = DeviceBuffer::<u32>::zeroed(&device, 4)?;
+    /// stager.upload(&stream, &[7, 8], gpu.slice_mut(2..)?)?;
+    /// assert_eq!(gpu.to_vec()?, [0, 0, 7, 8]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn upload<D: DeviceDest>(
+        &mut self,
+        stream: &Stream,
+        host: &[D::Item],
+        mut device: D,
+    ) -> Result<()> {
+        if self.copy_directly(stream, &host, &mut device)? {
+            return Ok(());
+        }
+        let mut plan = StagingPlan::new();
+        plan.upload(host, device);
+        self.run_single(stream, plan, None)
+    }
+
+    /// Copies from the GPU to a slice. One that is small, or pinned already, goes directly.
+    ///
+    /// # Errors
+    /// [`LengthMismatch`](crate::ErrorKind::LengthMismatch) if the two ends differ in length,
+    /// and those of [every transfer](Self#errors).
+    ///
+    /// # Aborts
+    /// If [every way of waiting fails](crate#the-one-abort).
+    ///
+    /// # Examples
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::{Device, DeviceBuffer, Stager, Stream};
+    /// # let device = Device::new(0)?;
+    /// # let (stream, mut stager) = (Stream::new(&device)?, Stager::new(&device));
+    /// let gpu = DeviceBuffer::from_slice(&device, &[1u32, 2, 3])?;
+    /// let mut host = vec![0; gpu.len()];
+    /// stager.download(&stream, &gpu, &mut host)?;
+    /// assert_eq!(host, [1, 2, 3]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn download<S: DeviceSource>(
+        &mut self,
+        stream: &Stream,
+        device: S,
+        mut host: &mut [S::Item],
+    ) -> Result<()> {
+        if self.copy_directly(stream, &device, &mut host)? {
+            return Ok(());
+        }
+        let mut plan = StagingPlan::new();
+        plan.download(device, host);
+        self.run_single(stream, plan, None)
+    }
+
+    /// Copies many slices to the GPU as one upload, end to end.
+    ///
+    /// # Errors
+    /// [`LengthMismatch`](crate::ErrorKind::LengthMismatch) unless the pieces add up to `device`,
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `pieces` says that it is endless,
+    /// and those of [every transfer](Self#errors).
+    ///
+    /// # Aborts
+    /// If [every way of waiting fails](crate#the-one-abort).
+    ///
+    /// # Examples
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::{Device, DeviceBuffer, Stager, Stream};
+    /// # let device = Device::new(0)?;
+    /// # let (stream, mut stager) = (Stream::new(&device)?, Stager::new(&device));
+    /// let rows = [vec![1u32, 2], vec![3], vec![4, 5]];
+    /// let mut gpu = DeviceBuffer::<u32>::zeroed(&device, 5)?;
+    /// stager.upload_gathered(&stream, &rows, &mut gpu)?;
+    /// assert_eq!(gpu.to_vec()?, [1, 2, 3, 4, 5]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn upload_gathered<'a, D, P>(
+        &mut self,
+        stream: &Stream,
+        pieces: impl IntoIterator<Item = &'a P>,
+        device: D,
+    ) -> Result<()>
+    where
+        D: DeviceDest,
+        P: AsRef<[D::Item]> + ?Sized + 'a,
+    {
+        let (mut len, mut list) = (0usize, Vec::new());
+        let pieces = pieces.into_iter().map(P::as_ref);
+        // An endless iterator claims `usize::MAX` items, on which `collect` would panic.
+        list.try_reserve(pieces.size_hint().0).map_err(|_| {
+            Error::invalid("there are too many pieces to list; end the iterator, as with `take`")
+        })?;
+        let pieces = pieces.inspect(|piece| len = len.saturating_add(piece.len()));
+        list.extend(pieces.map(bytes));
+        let host = Host::Slices(Gather::new(list));
+        let plan = StagingPlan::single(Direction::Upload, host, Some(len), device);
+        self.run_single(stream, plan, None)
+    }
+
+    /// Fills `device` from the bytes of `file` that start at `offset`, reading on several threads.
+    /// On Unix the file's cursor does not move. A file opened with `O_DIRECT` may have any range read.
+    ///
+    /// # Errors
+    /// [`Io`](crate::ErrorKind::Io) if a read fails or the file ends too soon,
+    /// and those of [every transfer](Self#errors).
+    ///
+    /// # Aborts
+    /// If [every way of waiting fails](crate#the-one-abort).
+    ///
+    /// # Examples
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::{Device, DeviceBuffer, Stager, Stream};
+    /// # let device = Device::new(0)?;
+    /// # let (stream, mut stager) = (Stream::new(&device)?, Stager::new(&device));
+    /// # use std::io::Write;
+    /// let mut file = tempfile::tempfile()?;
+    /// file.write_all(b"header:data")?;
+    /// let mut gpu = DeviceBuffer::<u8>::zeroed(&device, 4)?;
+    /// stager.upload_file(&stream, &file, 7, &mut gpu)?;
+    /// assert_eq!(gpu.to_vec()?, b"data");
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn upload_file<D: DeviceDest>(
+        &mut self,
+        stream: &Stream,
+        file: &File,
+        offset: u64,
+        device: D,
+    ) -> Result<()> {
+        let mut plan = StagingPlan::new();
+        plan.upload_file(file, offset, device);
+        self.run_single(stream, plan, None)
+    }
+
+    /// Writes `device` into `file` at `offset`. On Unix the file's cursor does not move.
+    ///
+    /// The system takes writes to a file one at a time, so this runs on the calling thread. To write
+    /// faster, give several files to one [`StagingPlan`].
+    ///
+    /// A file opened with `O_DIRECT` may have any range written. A partial block at either end goes
+    /// through the page cache, and the flag is off while it does.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the file is open for appending,
+    /// [`Io`](crate::ErrorKind::Io) if a write fails, and those of [every transfer](Self#errors).
+    ///
+    /// # Aborts
+    /// If [every way of waiting fails](crate#the-one-abort).
+    ///
+    /// # Examples
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::{Device, DeviceBuffer, Stager, Stream};
+    /// # let device = Device::new(0)?;
+    /// # let (stream, mut stager) = (Stream::new(&device)?, Stager::new(&device));
+    /// let gpu = DeviceBuffer::from_slice(&device, b"data")?;
+    /// let file = tempfile::NamedTempFile::new()?;
+    /// stager.download_file(&stream, &gpu, file.as_file(), 0)?;
+    /// assert_eq!(std::fs::read(&file)?, b"data");
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn download_file<S: DeviceSource>(
+        &mut self,
+        stream: &Stream,
+        device: S,
+        file: &File,
+        offset: u64,
+    ) -> Result<()> {
+        let mut plan = StagingPlan::new();
+        plan.download_file(device, file, offset);
+        self.run_single(stream, plan, None)
+    }
+
+    /// Fills `device` from `reader`, on this thread. It reads no byte more than that takes. Choose
+    /// it over [`upload_file`](Self::upload_file) for a pipe, a socket or a decompressor.
+    ///
+    /// # Errors
+    /// [`Io`](crate::ErrorKind::Io) if the reader fails, ends too soon or overstates a count,
+    /// and those of [every transfer](Self#errors).
+    ///
+    /// # Aborts
+    /// If [every way of waiting fails](crate#the-one-abort).
+    ///
+    /// # Examples
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::{Device, DeviceBuffer, Stager, Stream};
+    /// # let device = Device::new(0)?;
+    /// # let (stream, mut stager) = (Stream::new(&device)?, Stager::new(&device));
+    /// let mut reader = &b"first second"[..];
+    /// let mut gpu = DeviceBuffer::<u8>::zeroed(&device, 5)?;
+    /// stager.upload_reader(&stream, &mut reader, &mut gpu)?;
+    /// assert_eq!(gpu.to_vec()?, b"first");
+    /// assert_eq!(reader, b" second");
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn upload_reader<D: DeviceDest>(
+        &mut self,
+        stream: &Stream,
+        mut reader: impl Read,
+        device: D,
+    ) -> Result<()> {
+        let plan = StagingPlan::single(Direction::Upload, Host::Caller, None, device);
+        self.run_single(stream, plan, Some(&mut |_, to| io::read(&mut reader, to)))
+    }
+
+    /// Writes `device` to `writer`, on this thread, and flushes it.
+    ///
+    /// # Errors
+    /// [`Io`](crate::ErrorKind::Io) if the writer fails, takes no more or overstates a count,
+    /// and those of [every transfer](Self#errors).
+    ///
+    /// # Aborts
+    /// If [every way of waiting fails](crate#the-one-abort).
+    ///
+    /// # Examples
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::{Device, DeviceBuffer, Stager, Stream};
+    /// # let device = Device::new(0)?;
+    /// # let (stream, mut stager) = (Stream::new(&device)?, Stager::new(&device));
+    /// let gpu = DeviceBuffer::from_slice(&device, b"data")?;
+    /// let mut output = b"header:".to_vec();
+    /// stager.download_writer(&stream, &gpu, &mut output)?;
+    /// assert_eq!(output, b"header:data");
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn download_writer<S: DeviceSource>(
+        &mut self,
+        stream: &Stream,
+        device: S,
+        mut writer: impl Write,
+    ) -> Result<()> {
+        let plan = StagingPlan::single(Direction::Download, Host::Caller, None, device);
+        let mut accepted = 0;
+        let mut drain = |data: Range<usize>, from: &mut [u8]| {
+            accepted = data.end;
+            io::write(&mut writer, from)
+        };
+        match self.run_single(stream, plan, Some(&mut drain)) {
+            Err(refusal) if refusal.offset().is_none() => Err(refusal),
+            written => io::flush(&mut writer, written, accepted),
+        }
+    }
+
+    /// Moves every piece of `plan` in one pipeline. [`StagingPlan`] has an example.
+    ///
+    /// # Errors
+    /// Those of the method that each piece is named after, and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if two pieces would write the same bytes of
+    /// a file. All pieces are checked before any moves.
+    ///
+    /// [`Error::piece`] says which piece was refused or failed. If it failed, every earlier piece has
+    /// arrived, and [`Error::offset`] says how much of this one.
+    ///
+    /// # Aborts
+    /// If [every way of waiting fails](crate#the-one-abort).
+    pub fn run(&mut self, stream: &Stream, plan: StagingPlan<'_>) -> Result<()> {
+        self.run_naming(stream, plan, Error::in_piece)
+    }
+
+    /// Like [`run`](Self::run), but `name` says in an error which piece it concerns.
+    pub(crate) fn run_naming(
+        &mut self,
+        stream: &Stream,
+        plan: StagingPlan<'_>,
+        name: impl FnOnce(Error, usize) -> Error,
+    ) -> Result<()> {
+        let outcome = self.0.run(stream, plan, None);
+        outcome.map_err(|RangeError { index, error }| match index {
+            Some(index) => name(error, index),
+            None => error,
+        })
+    }
+
+    /// Runs a plan of one piece, which an error therefore need not name.
+    fn run_single(
+        &mut self,
+        stream: &Stream,
+        plan: StagingPlan<'_>,
+        caller: Option<&mut Handler<'_>>,
+    ) -> Result<()> {
+        let outcome = self.0.run(stream, plan, caller);
+        outcome.map_err(|failure| failure.error)
+    }
+
+    /// Leaves a copy of a slice to the driver if that is as fast as staging, and says if it has.
+    #[allow(unsafe_code)]
+    fn copy_directly(
+        &mut self,
+        stream: &Stream,
+        source: &impl Endpoint,
+        dest: &mut impl Endpoint,
+    ) -> Result<bool> {
+        let submission = self.0.begin(stream)?;
+        let copy = submission.plan(source, dest)?;
+        let flags = |offset| submission.current.pinned_flags(copy.host as usize + offset);
+        let is_small = copy.bytes <= self.0.direct_up_to;
+        if !is_small && (flags(0)?.is_none() || flags(copy.bytes - 1)?.is_none()) {
+            return Ok(false);
+        }
+        // SAFETY: both ends are borrowed until we return.
+        match unsafe { submission.run(copy) } {
+            Ok(()) => {
+                // The callback may register the slice, and the end of that waits for the submission.
+                drop(submission);
+                progress::counter(self.0.observer.as_ref(), copy.bytes)(copy.bytes);
+                Ok(true)
+            }
+            // CUDA gives this status for a range that crosses the edge of a registration. Staging
+            // reads such a range with the CPU, so it still works.
+            Err(error) if error.code() == Some(INVALID_VALUE) => Ok(false),
+            Err(error) => Err(error.at(0, copy.bytes)),
+        }
+    }
+}
+
+impl fmt::Debug for Stager {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stager")
+            .field("device", &self.0.device.index())
+            .field("threads", &self.0.threads)
+            .field("ring_bytes", &self.0.ring_bytes)
+            .finish_non_exhaustive()
+    }
+}

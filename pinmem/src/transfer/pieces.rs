@@ -1,0 +1,328 @@
+//! Ends of a copy that are made of many pieces.
+
+use std::ops::Range;
+
+use super::endpoint::sealed::{Sealed, Span, Submission};
+use super::{DeviceDest, Endpoint};
+use crate::batch::{Layout, Selection, Shape};
+use crate::error::{Error, Result};
+
+/// A list of more would take over 32 GB, so such a count is a mistake, like `0..n` after `n` wrapped.
+const MOST_PIECES: usize = u32::MAX as usize;
+
+/// Many pieces as one end of a copy, which moves them all in one call and with one completion.
+/// Needs the `batch` feature.
+///
+/// The pieces stand for their elements laid end to end. The other end can be `Pieces` too, cut in
+/// the same way or another, or an ordinary buffer: that gathers or scatters. Every way to copy
+/// takes them, and a transfer hands the buffers back as a `Vec`.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # use pinmem::*;
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let blocks = PinnedBuffer::from_slice(&device, &[1u8, 1, 2, 2])?.into_chunks(2)?;
+/// let cache = DeviceBuffer::zeroed(&device, 8)?;
+///
+/// let transfer = stream.upload(Pieces::new(blocks), Pieces::blocks([cache], 2, [3, 0]))?;
+/// let (blocks, cache) = transfer.wait()?;
+/// assert_eq!(cache[0].to_vec()?, [2, 2, 0, 0, 0, 0, 1, 1]);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
+///
+/// The method is chosen for you. Neighbours are merged, small pinned pieces go to a built-in kernel
+/// that fills the link, and large ones go to the copy engines. Pageable pieces work, but slowly.
+///
+/// A copy is refused before anything starts if a piece is out of range or two pieces of the
+/// destination overlap: the kind is [`InvalidInput`](crate::ErrorKind::InvalidInput), and
+/// [`Error::piece`] gives the index. So is a list of 2³² pieces or more, which is not collected.
+/// After a failure of CUDA's, nothing is in flight but some pieces may have been written.
+/// `Pieces` cannot be lent, staged or narrowed by a [`Part`](crate::Part).
+#[derive(Debug)]
+#[must_use]
+#[doc(alias(
+    "cuMemcpyBatchAsync",
+    "cudaMemcpyBatchAsync",
+    "batch",
+    "scatter",
+    "gather"
+))]
+pub struct Pieces<E> {
+    buffers: Vec<E>,
+    selection: Selection,
+    /// Whether a list was too long to be collected, which only a copy can report.
+    too_many: bool,
+}
+
+impl<E: Endpoint> Pieces<E> {
+    /// Each of `buffers`, whole: owned parts, leases or slices of any lengths.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let host = PinnedBuffer::from_slice(&device, &[1u8, 2, 3, 4, 5])?;
+    /// let mut gpu = DeviceBuffer::zeroed(&device, 3)?;
+    /// stream.upload_blocking(Pieces::new([&host[3..], &host[..1]]), &mut gpu)?;
+    /// assert_eq!(gpu.to_vec()?, [4, 5, 1]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn new(buffers: impl IntoIterator<Item = E>) -> Self {
+        Self::with_shape(buffers, Some(Shape::Whole))
+    }
+
+    /// Ranges of elements within a few buffers. Each comes with the index of its buffer.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let keys = DeviceBuffer::from_slice(&device, &[1u8, 2, 3])?;
+    /// let values = DeviceBuffer::from_slice(&device, &[4u8, 5, 6])?;
+    /// let mut host = PinnedBuffer::zeroed(&device, 3)?;
+    /// let wanted = Pieces::ranges([&keys, &values], [(1, 0..2), (0, 2..3)]);
+    /// stream.download_blocking(wanted, &mut host)?;
+    /// assert_eq!(*host, [4, 5, 3]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn ranges(
+        buffers: impl IntoIterator<Item = E>,
+        ranges: impl IntoIterator<Item = (usize, Range<usize>)>,
+    ) -> Self {
+        Self::with_shape(buffers, list(ranges).map(Shape::Ranges))
+    }
+
+    /// Numbered blocks of `len` elements, the same ones in each of `buffers`, as in a KV cache with
+    /// a buffer for each layer.
+    ///
+    /// A piece is one number's block in the first buffer, then in the second, and so on. So the
+    /// other end can have as many buffers, or keep all the layers of a block together:
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let layer = |values| DeviceBuffer::<u8>::from_slice(&device, values);
+    /// let layers = [layer(&[10, 11, 12])?, layer(&[20, 21, 22])?];
+    /// let mut tier = PinnedBuffer::zeroed(&device, 6)?;
+    ///
+    /// let pages = Pieces::blocks(&layers, 1, [2, 0]);
+    /// stream.download_blocking(pages, Pieces::blocks([&mut tier], 2, [0, 2]))?;
+    /// assert_eq!(*tier, [12, 22, 0, 0, 10, 20]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn blocks(
+        buffers: impl IntoIterator<Item = E>,
+        len: usize,
+        numbers: impl IntoIterator<Item = usize>,
+    ) -> Self {
+        let shape = list(numbers).map(|numbers| Shape::Blocks { len, numbers });
+        Self::with_shape(buffers, shape)
+    }
+
+    fn with_shape(buffers: impl IntoIterator<Item = E>, shape: Option<Shape>) -> Self {
+        let buffers = list(buffers);
+        Self {
+            too_many: buffers.is_none() || shape.is_none(),
+            buffers: buffers.unwrap_or_default(),
+            selection: Selection::new(shape.unwrap_or(Shape::Whole)),
+        }
+    }
+
+    fn check_count(&self) -> Result<()> {
+        match self.too_many {
+            true => Err(Error::invalid(format!(
+                "there are more than {MOST_PIECES} pieces; check the count, or make several copies"
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    /// For the destination of an upload: sets every element of the buffers that no piece covers to
+    /// `value`. This pads sequences of different lengths:
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let tokens = PinnedBuffer::from_slice(&device, &[7i64, 8, 9])?;
+    /// let mut padded = DeviceBuffer::zeroed(&device, 2 * 3)?;
+    /// let rows = Pieces::ranges([&mut padded], [(0, 0..2), (0, 3..4)]);
+    /// stream.upload_blocking(&tokens, rows.fill(-100))?;
+    /// assert_eq!(padded.to_vec()?, [7, 8, -100, 9, -100, -100]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn fill(mut self, value: E::Item) -> Self
+    where
+        E: DeviceDest,
+    {
+        self.selection.fill = Some(crate::memory::bytes(&[value]).to_vec());
+        self
+    }
+
+    /// Keeps the copy off the multiprocessors, whichever end says so. The application's kernels
+    /// then lose nothing, but pieces under about 100 KiB move at a fraction of the link's speed.
+    pub fn copy_engines_only(mut self) -> Self {
+        self.selection.copy_engines_only = true;
+        self
+    }
+
+    /// The buffers, as after a [`Rejected`](crate::Rejected) transfer.
+    pub fn into_inner(self) -> Vec<E> {
+        self.buffers
+    }
+}
+
+/// Rows of equal width at equal distances in a buffer, as one end of a copy: an image with padded
+/// lines, say, or some columns of a matrix. Needs the `batch` feature.
+///
+/// The rows stand for their elements laid end to end, as [`Pieces`] do. The other end can be `Rows`
+/// with another pitch, or any other end. A transfer hands the buffer back unwrapped.
+///
+/// ```
+/// # cuda_sim::restart_on_simulator();
+/// # use pinmem::*;
+/// # let device = Device::new(0)?;
+/// # let stream = Stream::new(&device)?;
+/// let image = PinnedBuffer::from_slice(&device, &[1u8, 2, 3, 4])?;
+/// let mut padded = DeviceBuffer::zeroed(&device, 2 * 3)?;
+/// stream.upload_blocking(&image, Rows::new(&mut padded, 2, 3).fill(9))?;
+/// assert_eq!(padded.to_vec()?, [1, 2, 9, 3, 4, 9]);
+///
+/// let mut second_column = [0; 2];
+/// stream.download_blocking(Rows::new(padded.slice(1..)?, 1, 3), &mut second_column)?;
+/// assert_eq!(second_column, [2, 4]);
+/// # Ok::<(), pinmem::Error>(())
+/// ```
+#[derive(Debug)]
+#[must_use]
+#[doc(alias("cuMemcpy2DAsync", "cudaMemcpy2DAsync", "strided", "pitch"))]
+pub struct Rows<E> {
+    buffer: E,
+    selection: Selection,
+}
+
+impl<E: Endpoint> Rows<E> {
+    /// As many rows of `width` elements as `buffer` has, starting at its first element and then
+    /// every `pitch` elements. The last row needs no padding after it. For fewer rows, or to start
+    /// elsewhere, narrow the buffer first.
+    ///
+    /// A width of zero, or a pitch below the width, is refused when the copy is enqueued.
+    pub fn new(buffer: E, width: usize, pitch: usize) -> Self {
+        let selection = Selection::new(Shape::Rows { width, pitch });
+        Self { buffer, selection }
+    }
+
+    /// For the destination of an upload: sets the padding, which is every element of the buffer
+    /// outside the rows, to `value`.
+    pub fn fill(mut self, value: E::Item) -> Self
+    where
+        E: DeviceDest,
+    {
+        self.selection.fill = Some(crate::memory::bytes(&[value]).to_vec());
+        self
+    }
+
+    /// As [`Pieces::copy_engines_only`]. Rows whose other end is one range, or rows of the same
+    /// width, use the copy engines anyway.
+    pub fn copy_engines_only(mut self) -> Self {
+        self.selection.copy_engines_only = true;
+        self
+    }
+
+    /// The buffer, as after a [`Rejected`](crate::Rejected) transfer.
+    pub fn into_inner(self) -> E {
+        self.buffer
+    }
+}
+
+/// Collects `items`, unless they say that they are too many, on which `collect` would panic or abort.
+fn list<T>(items: impl IntoIterator<Item = T>) -> Option<Vec<T>> {
+    let items = items.into_iter();
+    (items.size_hint().0 <= MOST_PIECES).then(|| items.collect())
+}
+
+fn not_one_range() -> Error {
+    Error::invalid(
+        "`Pieces` and `Rows` are not one range, so they can only be an end of a stream's copy; \
+         to lend many buffers pass a `Vec` of them, and narrow buffers before making pieces of them",
+    )
+}
+
+/// Collects where each buffer is. If the buffers are the pieces, a failure names its piece.
+fn layout<'a>(
+    selection: &'a Selection,
+    spans: impl ExactSizeIterator<Item = Result<Span>>,
+) -> Result<Layout<'a>> {
+    let mut buffers = Vec::with_capacity(spans.len());
+    for span in spans {
+        buffers.push(span.map_err(|error| match selection.shape {
+            Shape::Whole => error.in_piece(buffers.len()),
+            _ => error,
+        })?);
+    }
+    Ok(Layout { buffers, selection })
+}
+
+impl<E> Sealed for Pieces<E> {}
+impl<E: Endpoint> Endpoint for Pieces<E> {
+    type Item = E::Item;
+    type Ready = Vec<E::Ready>;
+    type Side = E::Side;
+    type Access = E::Access;
+    const OWNS: bool = E::OWNS;
+    const IN_PIECES: bool = true;
+
+    fn locate(&self, _: &Submission<'_>) -> Result<Span> {
+        Err(not_one_range())
+    }
+
+    fn layout(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        self.check_count()?;
+        let spans = self.buffers.iter().map(|e| e.locate(submission));
+        layout(&self.selection, spans)
+    }
+
+    fn layout_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        self.check_count()?;
+        let spans = self.buffers.iter_mut().map(|e| e.locate_mut(submission));
+        layout(&self.selection, spans)
+    }
+
+    fn into_ready(self, submission: &Submission<'_>) -> Self::Ready {
+        let ready = |buffer: E| buffer.into_ready(submission);
+        self.buffers.into_iter().map(ready).collect()
+    }
+}
+
+impl<E> Sealed for Rows<E> {}
+impl<E: Endpoint> Endpoint for Rows<E> {
+    type Item = E::Item;
+    type Ready = E::Ready;
+    type Side = E::Side;
+    type Access = E::Access;
+    const IN_PIECES: bool = true;
+
+    fn locate(&self, _: &Submission<'_>) -> Result<Span> {
+        Err(not_one_range())
+    }
+
+    fn layout(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        let span = self.buffer.locate(submission);
+        layout(&self.selection, [span].into_iter())
+    }
+
+    fn layout_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        let span = self.buffer.locate_mut(submission);
+        layout(&self.selection, [span].into_iter())
+    }
+
+    fn into_ready(self, submission: &Submission<'_>) -> E::Ready {
+        self.buffer.into_ready(submission)
+    }
+}
