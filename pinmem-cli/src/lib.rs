@@ -2,29 +2,30 @@
 //!
 //! This library is the body of the `pinmem-cli` program. Its interface is the command line and
 //! the JSON reports; to use pinned memory from Rust, see the `pinmem` crate.
+//!
+//! A run flows through four modules: `args` parses the command line, one of the `commands`
+//! measures, its result is plain data from `report`, and `render` prints that. The other modules
+//! support these.
 
 mod args;
-mod bench;
 mod child;
-mod compare;
-mod cuda;
+mod commands;
 mod exit;
-mod kernels;
+mod gpu;
 mod os;
-mod probe;
-mod progress;
-mod query;
 mod render;
 mod report;
-mod runtimes;
-mod select;
 mod size;
+mod terminal;
 
 use std::process::ExitCode;
 
 use args::{Cli, Command};
+use commands::{bandwidth_test, bench, check, compare, opencl, probe};
 use exit::Exit;
-use render::Output;
+use render::{output::Output, svg::Plot};
+use report::progress::Progress;
+use terminal::{message, progress_bar::ProgressBar};
 
 /// Runs the program with the arguments of the current process.
 ///
@@ -32,41 +33,48 @@ use render::Output;
 /// standard output, signals and the environment, and it starts the current executable again to
 /// make CUDA calls that might crash or hang.
 pub fn main() -> ExitCode {
-    match run(args::parse()) {
-        Ok(()) => Exit::Done,
-        Err(error) => exit::explain(&error),
-    }
-    .into()
+    let exit = run(args::parse()).map_or_else(|error| message::error(&error), |()| Exit::Done);
+    ExitCode::from(exit as u8)
 }
 
 fn run(cli: Cli) -> anyhow::Result<()> {
     let selection = cli.common.selection();
-    let output = Output::claim(cli.common.format()?)?;
-    os::prepare(&selection);
+    let output = Output::claim(cli.format()?)?;
+    selection.export();
+    os::process::handle_signals();
     match cli.command {
         Command::Probe(args) => {
             let report = probe::examine(&args, &selection);
             output.report(&report)?;
-            probe::check(&report)
+            render::probe::unmet_requirements(&report).map_or(Ok(()), |e| Err(anyhow::anyhow!(e)))
         }
-        Command::Compare => {
-            let report = compare::measure(&selection, || output.quit_if_unread())?;
+        Command::Check(args) => {
+            let (report, outcome) = check::measure(&args, &selection, &show_progress(None))?;
+            let printed = output.report(&report);
+            outcome.and(printed)
+        }
+        Command::Compare(args) if args.opencl => {
+            let report = opencl::measure(args.size, &selection, &show_progress(Some(&output)))?;
             output.report(&report)?;
-            compare::verdict(&report, &selection)
+            opencl::check(&report)
+        }
+        Command::Compare(_) => {
+            let report = compare::measure(&selection, &show_progress(Some(&output)))?;
+            output.report(&report)?;
+            compare::check(&report, &selection)
         }
         Command::Bench(args) => {
-            let plot = args.plot()?.map(render::Plot::to).transpose()?;
-            let report = bench::measure(&args, &selection, || {
-                if plot.is_none() {
-                    output.quit_if_unread();
-                }
-            })?;
+            let plot = args.plot()?.map(Plot::to).transpose()?;
+            // A run that also draws is worth finishing when nobody reads its report.
+            let only_output = plot.is_none().then_some(&output);
+            let report = bench::measure(&args, &selection, &show_progress(only_output))?;
             let printed = output.report(&report);
             let drawn = plot.map_or(Ok(()), |plot| plot.save(&report));
             bench::check(&report).and(printed).and(drawn)
         }
         Command::BandwidthTest(args) => {
-            let (test, outcome) = bench::bandwidth_test::measure(&args, &selection)?;
+            args.ignored().for_each(message::note);
+            let (test, outcome) = bandwidth_test::measure(&args, &selection, &show_progress(None))?;
             output.bandwidth_test(&test, args.csv)?;
             outcome
         }
@@ -75,6 +83,17 @@ fn run(cli: Cli) -> anyhow::Result<()> {
             clap_complete::generate(shell, &mut args::visible(), args::NAME, &mut script);
             output.raw(&script)
         }
-        Command::Child { task } => child::serve(&task, output.into_file()),
+        Command::Child { task } => commands::serve(&task, output.into_file()),
+    }
+}
+
+/// Shows a command's progress on a bar, which is erased when the returned closure is dropped.
+///
+/// If `output` is given and its reader leaves, the program ends early.
+fn show_progress(output: Option<&Output>) -> impl Fn(Progress) {
+    let bar = ProgressBar::new();
+    move |progress| match (progress, output) {
+        (Progress::MayStop, Some(output)) => output.quit_if_unread(),
+        (progress, _) => bar.update(progress),
     }
 }

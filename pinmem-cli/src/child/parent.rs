@@ -8,24 +8,35 @@ use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 
-use super::{Cause, Message, PREFIX, SUBCOMMAND, Stop, Task};
+use super::task::{Cause, Message, PREFIX, SUBCOMMAND, Task, TaskError};
 use crate::exit::Exit;
-use crate::os::Family;
+use crate::os::{limits, process::ProcessGroup};
 
+/// How often a silent child is checked. It is half of the shortest `--timeout`.
 const POLL: Duration = Duration::from_millis(50);
-/// How long a finished child gets to release its GPU, so that the next starts on an idle one.
-const TEARDOWN: Duration = Duration::from_secs(5);
-/// How long a dying child gets to go. One stuck in the kernel is then left behind.
-const DEATH: Duration = Duration::from_secs(1);
-/// How much of the end of a child's output is kept.
+/// A finished child holds its GPU until it has exited, and the next child should find the GPU
+/// idle. So the parent waits for the exit, for at most this long.
+const EXIT_WAIT: Duration = Duration::from_secs(5);
+/// How long to wait for a killed child. One that is stuck in the kernel is then left behind.
+const KILL_WAIT: Duration = Duration::from_secs(1);
+/// An error quotes only the last line that a child printed, so only this many bytes are kept.
 const TAIL: usize = 200;
 
-/// Like [`super::run`], but hands over each event as it arrives.
+/// Runs the task in a new process, and returns the events that it sent before it ended.
+///
+/// `limit` is how long the child may stay silent; each step and event restarts the clock.
+pub(crate) fn run<T: Task>(task: &T, limit: Duration) -> (Vec<T::Event>, Result<(), TaskError>) {
+    let mut events = Vec::new();
+    let end = watch(task, limit, |event| events.push(event));
+    (events, end)
+}
+
+/// Like [`run`], but hands over each event as it arrives.
 pub(crate) fn watch<T: Task>(
     task: &T,
     limit: Duration,
     on_event: impl FnMut(T::Event),
-) -> Result<(), Stop> {
+) -> Result<(), TaskError> {
     let start = || {
         let mut command = Command::new(std::env::current_exe()?);
         Running::start(
@@ -33,11 +44,8 @@ pub(crate) fn watch<T: Task>(
             &serde_json::to_string(task)?,
         )
     };
-    let running = start().map_err(|error| Stop {
-        cause: Cause::Failed(
-            Exit::Failed,
-            format!("cannot start a child process: {error}"),
-        ),
+    let running = start().map_err(|error| TaskError {
+        cause: Cause::NotStarted(limits::explain(&error)),
         step: String::new(),
         output: None,
     })?;
@@ -56,13 +64,14 @@ impl<E: DeserializeOwned + Send + 'static> Running<E> {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        let (child, family) = Family::spawn(command)?;
-        let mut process = Process { child, family };
+        let (child, group) = ProcessGroup::spawn(command)?;
+        let mut process = Process { child, group };
         let child = &mut process.child;
         let stdout = child.stdout.take().expect("piped above");
         let stderr = child.stderr.take().expect("piped above");
 
-        // Never joined: a child that cannot be killed keeps its pipes open.
+        // A child that cannot be killed keeps its pipes open, so these readers may never end. They
+        // are therefore not joined.
         let (sender, messages) = mpsc::channel();
         thread::Builder::new().spawn(move || {
             let lines = BufReader::new(stdout).split(b'\n').map_while(Result::ok);
@@ -73,7 +82,7 @@ impl<E: DeserializeOwned + Send + 'static> Running<E> {
         let (sender, output) = mpsc::channel();
         thread::Builder::new().spawn(move || sender.send(last_line(stderr)))?;
 
-        // A child that is already dead cannot read this, and is reported as a crash.
+        // The write fails only if the child has already died, which `finish` reports as a crash.
         let _ = writeln!(child.stdin.as_mut().expect("piped above"), "{request}");
         Ok(Self {
             process,
@@ -82,9 +91,10 @@ impl<E: DeserializeOwned + Send + 'static> Running<E> {
         })
     }
 
-    fn finish(mut self, limit: Duration, mut on_event: impl FnMut(E)) -> Result<(), Stop> {
+    fn finish(mut self, limit: Duration, mut on_event: impl FnMut(E)) -> Result<(), TaskError> {
         let mut step = String::from("the child process");
-        // Counting polls leaves out any time that this process spends suspended.
+        // The clock runs on while this process is suspended, which would look like a hang. So
+        // silence is counted in polls.
         let mut silence = Duration::ZERO;
         let mut dead_for = Duration::ZERO;
         let cause = loop {
@@ -95,18 +105,20 @@ impl<E: DeserializeOwned + Send + 'static> Running<E> {
                     silence = Duration::ZERO;
                 }
                 Ok(Message::Done) => {
-                    self.process.wait(TEARDOWN);
+                    self.process.wait(EXIT_WAIT);
                     return Ok(());
                 }
                 Ok(Message::Failed(exit, message)) => {
-                    self.process.wait(TEARDOWN);
+                    self.process.wait(EXIT_WAIT);
                     break Cause::Failed(exit, message);
                 }
+                Ok(Message::NotStarted(why)) => break Cause::NotStarted(why),
                 Err(RecvTimeoutError::Disconnected) => break self.process.crash(),
-                // Something that the child started can hold the pipe open after its death.
+                // A process that the child started can hold the pipe open after the child has died,
+                // so the child's own state is checked too.
                 Err(_) if self.process.wait(Duration::ZERO).is_some() => {
                     dead_for += POLL;
-                    if dead_for >= DEATH {
+                    if dead_for >= KILL_WAIT {
                         break self.process.crash();
                     }
                 }
@@ -120,7 +132,7 @@ impl<E: DeserializeOwned + Send + 'static> Running<E> {
         };
         drop(self.process);
         let output = self.output.recv_timeout(4 * POLL).ok().flatten();
-        Err(Stop {
+        Err(TaskError {
             cause,
             step,
             output,
@@ -131,7 +143,7 @@ impl<E: DeserializeOwned + Send + 'static> Running<E> {
 /// A child that is killed on drop.
 struct Process {
     child: Child,
-    family: Family,
+    group: ProcessGroup,
 }
 
 impl Process {
@@ -146,7 +158,7 @@ impl Process {
     }
 
     fn crash(&mut self) -> Cause {
-        let status = self.wait(DEATH);
+        let status = self.wait(KILL_WAIT);
         Cause::Crashed(status.map_or("it closed its pipe".into(), |s| s.to_string()))
     }
 }
@@ -154,8 +166,8 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         if matches!(self.child.try_wait(), Ok(None)) {
-            self.family.kill(&mut self.child);
-            self.wait(DEATH);
+            self.group.kill(&mut self.child);
+            self.wait(KILL_WAIT);
         }
     }
 }
@@ -173,7 +185,7 @@ fn parse<E: DeserializeOwned>(line: &[u8]) -> Option<Message<E>> {
     }
 }
 
-/// Drains the pipe, in bounded memory.
+/// Reads the pipe to its end, in bounded memory, and returns the last line.
 fn last_line(mut pipe: impl Read) -> Option<String> {
     let mut tail = Vec::new();
     let mut chunk = [0; 4096];
@@ -190,7 +202,7 @@ mod tests {
     use super::*;
 
     /// Runs a shell script as the child; its `say` sends a message.
-    fn play(script: &str, limit: Duration) -> (Vec<u32>, Result<(), Stop>) {
+    fn play(script: &str, limit: Duration) -> (Vec<u32>, Result<(), TaskError>) {
         let script = format!("ulimit -c 0; say() {{ echo \"{PREFIX}$1\"; }}; {script}");
         let running = Running::start(Command::new("sh").args(["-c", &script]), "{}").unwrap();
         let mut events = Vec::new();
@@ -234,10 +246,10 @@ mod tests {
 
     #[test]
     fn a_failure_keeps_its_exit_code() {
-        let stop = play(r#"say '{"Failed":["NoGpu","none"]}'"#, LONG)
+        let error = play(r#"say '{"Failed":["NoGpu","none"]}'"#, LONG)
             .1
             .unwrap_err();
-        assert_eq!(Exit::of(&stop.into()), Exit::NoGpu);
+        assert_eq!(Exit::of(&error.into()), Exit::NoGpu);
     }
 
     #[test]

@@ -1,61 +1,36 @@
 //! The child's side.
 
-use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, Write};
-use std::marker::PhantomData;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Mutex, PoisonError};
+use std::{io, marker::PhantomData, sync::Mutex};
 
 use anyhow::Context;
-use serde::Serialize;
 
-use super::{Message, PREFIX, Task};
+use super::task::{Message, Sink, Task};
 use crate::exit::Exit;
-use crate::os;
+use crate::os::{limits, process};
 
-/// Sends results to the parent at once, so that they outlive a later crash.
-#[derive(Debug)]
-pub(crate) struct Sink<E> {
-    pipe: Mutex<File>,
-    event: PhantomData<fn(E)>,
-}
-
-impl<E: Serialize> Sink<E> {
-    /// Names what runs next, to be blamed if the process crashes or hangs.
-    pub fn step(&self, what: impl Display) {
-        self.write(&Message::Step(what.to_string()));
-    }
-
-    pub fn send(&self, event: E) {
-        self.write(&Message::Event(event));
-    }
-
-    fn write(&self, message: &Message<E>) {
-        let json = serde_json::to_string(message).expect("events are plain data");
-        let line = format!("{PREFIX}{json}\n");
-        let mut pipe = self.pipe.lock().unwrap_or_else(PoisonError::into_inner);
-        if pipe.write_all(line.as_bytes()).is_err() {
-            os::exit_now(1);
-        }
-    }
-}
-
-pub(super) fn run<T: Task>(pipe: File) -> anyhow::Result<()> {
-    os::become_child();
+/// Reads a task from standard input, runs it, writes its messages to `pipe`, and exits.
+pub(crate) fn run<T: Task>(pipe: File) -> anyhow::Result<()> {
+    process::become_child();
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
     let task: T = serde_json::from_str(&line).context("cannot read the parent's request")?;
-    std::thread::Builder::new().spawn(|| {
-        // However the parent ends, its end of the pipe closes.
+    let watchdog = std::thread::Builder::new().spawn(|| {
+        // The parent's end of the pipe closes however the parent ends. So when this read returns,
+        // nobody wants the result any more.
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
-        os::exit_now(1)
-    })?;
+        process::exit_now(1)
+    });
 
     let sink = Sink {
         pipe: Mutex::new(pipe),
         event: PhantomData,
     };
+    if let Err(error) = watchdog {
+        sink.write(&Message::NotStarted(limits::explain(&error)));
+        process::exit_now(1);
+    }
     sink.write(
         &match panic::catch_unwind(AssertUnwindSafe(|| task.run(&sink))) {
             Ok(Ok(())) => Message::Done,
@@ -69,5 +44,5 @@ pub(super) fn run<T: Task>(pipe: File) -> anyhow::Result<()> {
             }
         },
     );
-    os::exit_now(0)
+    process::exit_now(0)
 }

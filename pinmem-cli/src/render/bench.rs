@@ -1,29 +1,21 @@
 //! `bench` as text and CSV.
 
+mod calls;
+
 use std::collections::BTreeSet;
 
 use super::figures::{count, number};
-use super::{Align, Csv, Page, Render, Table, Text, Tone};
-use crate::report::bench::{Gpu, Measurement, Report};
+use super::page::{Align, Page, Table};
+use super::{csv::Csv, output::Render};
+use crate::report::bench::{Gpu, Measurement, Ratio, Report};
+use crate::report::id::{
+    Direction::*, Id, MemoryKind, MemoryKind::*, PinMethod, PinMethod::*, Unit,
+};
 use crate::size::format_size;
+use crate::terminal::text::{Text, Tone};
 
-/// A median whose spread is wider than this is marked.
+/// A median whose spread is wider than this is marked with `~`. It is ±5% in the report's terms.
 const NOISY: f64 = 0.1;
-pub(super) const KINDS: [&str; 6] = [
-    "pinned",
-    "pageable",
-    "registered",
-    "write-combined",
-    "managed",
-    "zero-copy",
-];
-pub(super) const METHODS: [&str; 5] = [
-    "pinmem",
-    "cuMemHostAlloc",
-    "cudaHostAlloc",
-    "small-pages",
-    "register",
-];
 
 impl Render for Report {
     fn text(&self, page: &mut Page) {
@@ -41,9 +33,13 @@ impl Render for Report {
             ));
             }
             view.copy(page);
+            view.styles(page);
             view.pin(page);
             view.pool(page);
             view.stage(page);
+            view.latency(page);
+            view.batch(page);
+            view.bars(page, "Loading a checkpoint", [Id::LoadCheckpoint]);
             view.skipped(page);
             view.meaning(page);
         }
@@ -65,11 +61,11 @@ impl Render for Report {
         for m in &self.results {
             let samples: Vec<_> = m.samples.iter().map(f64::to_string).collect();
             csv.row([
-                m.id.clone(),
+                m.id.to_string(),
                 m.device.to_string(),
                 m.bytes.to_string(),
                 m.threads.to_string(),
-                m.unit.symbol().into(),
+                m.unit.to_string(),
                 m.median.to_string(),
                 m.spread.to_string(),
                 samples.join(" "),
@@ -91,8 +87,19 @@ fn times(ratio: f64) -> String {
     format!("{}x", number(ratio))
 }
 
-/// A column of a table that has a row for each size: its title, and its cell for a size.
-type Column<'a> = (&'a str, Box<dyn Fn(u64) -> Option<String> + 'a>);
+/// A column of a table that has a row for each size.
+struct Column<'a> {
+    title: &'a str,
+    /// Gives the cell for a size, if there is one.
+    cell: Box<dyn Fn(u64) -> Option<String> + 'a>,
+}
+
+impl<'a> Column<'a> {
+    fn new(title: &'a str, cell: impl Fn(u64) -> Option<String> + 'a) -> Self {
+        let cell = Box::new(cell);
+        Self { title, cell }
+    }
+}
 
 /// One GPU's part of the report.
 #[derive(Clone, Copy)]
@@ -102,7 +109,7 @@ struct View<'a> {
 }
 
 impl<'a> View<'a> {
-    fn find(self, id: &str, bytes: u64) -> Option<&'a Measurement> {
+    fn find(self, id: Id, bytes: u64) -> Option<&'a Measurement> {
         self.report.find(self.gpu.index, id, bytes)
     }
 
@@ -111,47 +118,45 @@ impl<'a> View<'a> {
         results.filter(move |m| m.device == self.gpu.index)
     }
 
-    fn largest(self, id: &str) -> Option<&'a Measurement> {
-        self.results()
-            .filter(|m| m.id == id)
-            .max_by_key(|m| m.bytes)
+    fn largest(self, id: Id) -> Option<&'a Measurement> {
+        let series = self.report.series(self.gpu.index, id);
+        series.max_by_key(|m| m.bytes)
     }
 
-    fn ratio(self, of: &Measurement, baseline: &str) -> Option<f64> {
-        let key = (of.device, of.bytes, of.threads, &of.id, baseline);
-        let mut ratios = self.report.ratios.iter();
-        let found = ratios.find(|r| (r.device, r.bytes, r.threads, &r.id, &*r.baseline) == key);
-        found.map(|r| r.ratio)
+    /// The ratios of this result over each of its baselines.
+    fn ratios_of(self, of: &Measurement) -> impl Iterator<Item = &'a Ratio> {
+        let key = (of.device, of.bytes, of.threads, of.id);
+        let ratios = self.report.ratios.iter();
+        ratios.filter(move |r| (r.device, r.bytes, r.threads, r.id) == key)
     }
 
-    fn medians(self, title: &'a str, id: String) -> Column<'a> {
-        (
-            title,
-            Box::new(move |bytes| self.find(&id, bytes).map(brief)),
-        )
+    fn ratio(self, of: &Measurement, baseline: Id) -> Option<f64> {
+        Some(self.ratios_of(of).find(|r| r.baseline == baseline)?.ratio)
     }
 
-    fn ratios(self, title: &'a str, id: String, baseline: String) -> Column<'a> {
-        let cell = move |bytes| self.ratio(self.find(&id, bytes)?, &baseline).map(times);
-        (title, Box::new(cell))
+    fn medians(self, title: &'a str, id: Id) -> Column<'a> {
+        Column::new(title, move |bytes| self.find(id, bytes).map(brief))
+    }
+
+    fn ratios(self, id: Id, baseline: Id) -> Column<'a> {
+        let cell = move |bytes| self.ratio(self.find(id, bytes)?, baseline).map(times);
+        Column::new("ratio", cell)
     }
 
     /// Leaves out empty rows and columns, and the whole table if nothing remains.
     fn by_size(self, page: &mut Page, heading: &str, mut columns: Vec<Column<'a>>) {
         let mut sizes: BTreeSet<_> = self.results().map(|m| m.bytes).collect();
-        sizes.retain(|&bytes| columns.iter().any(|(_, cell)| cell(bytes).is_some()));
-        columns.retain(|(_, cell)| sizes.iter().any(|&bytes| cell(bytes).is_some()));
+        sizes.retain(|&bytes| columns.iter().any(|c| (c.cell)(bytes).is_some()));
+        columns.retain(|c| sizes.iter().any(|&bytes| (c.cell)(bytes).is_some()));
         if sizes.is_empty() {
             return;
         }
-        let titles = ["size"]
-            .into_iter()
-            .chain(columns.iter().map(|column| column.0));
+        let titles = ["size"].into_iter().chain(columns.iter().map(|c| c.title));
         let mut table = Table::new(titles.map(|title| (title, Align::Right)));
         for bytes in sizes {
             let cells = columns
                 .iter()
-                .map(|(_, cell)| cell(bytes).unwrap_or("-".into()));
+                .map(|c| (c.cell)(bytes).unwrap_or("-".into()));
             table.row([format_size(bytes)].into_iter().chain(cells));
         }
         page.heading(heading);
@@ -159,8 +164,8 @@ impl<'a> View<'a> {
     }
 
     /// Each id at its largest size, with its spread and a bar.
-    fn bars(self, page: &mut Page, heading: &str, ids: impl IntoIterator<Item = String>) {
-        let results: Vec<_> = ids.into_iter().filter_map(|id| self.largest(&id)).collect();
+    fn bars(self, page: &mut Page, heading: &str, ids: impl IntoIterator<Item = Id>) {
+        let results: Vec<_> = ids.into_iter().filter_map(|id| self.largest(id)).collect();
         let Some(most) = results.iter().map(|m| m.median).reduce(f64::max) else {
             return;
         };
@@ -173,7 +178,7 @@ impl<'a> View<'a> {
         ]);
         for m in results {
             let cells = [
-                m.id.clone(),
+                m.id.to_string(),
                 format_size(m.bytes),
                 number(m.median),
                 spread(m),
@@ -186,55 +191,51 @@ impl<'a> View<'a> {
     }
 
     fn copy(self, page: &mut Page) {
-        let ways = [
-            ("h2d", "Upload"),
-            ("d2h", "Download"),
-            ("both", "Both at once"),
+        let ways: [(_, fn(_) -> _); 3] = [
+            ("Upload", |kind| Id::Copy(Up, kind)),
+            ("Download", |kind| Id::Copy(Down, kind)),
+            ("Both at once", Id::CopyBoth),
         ];
-        for (way, name) in ways {
-            let columns = KINDS.map(|kind| self.medians(kind, format!("copy/{way}/{kind}")));
+        for (name, id) in ways {
+            let columns = MemoryKind::COMPARED.map(|kind| self.medians(kind.name(), id(kind)));
             self.by_size(page, &format!("{name}, GB/s"), columns.into());
         }
         let mut columns = Vec::new();
         for (way, ours, raw) in [
-            ("h2d", "upload", "raw upload"),
-            ("d2h", "download", "raw download"),
+            (Up, "upload", "raw upload"),
+            (Down, "download", "raw download"),
         ] {
-            let (id, baseline) = (format!("copy/{way}/pinned"), format!("copy/{way}/raw"));
-            columns.extend([
-                self.medians(ours, id.clone()),
-                self.medians(raw, baseline.clone()),
-                self.ratios("ratio", id, baseline),
-            ]);
+            let (id, baseline) = (Id::Copy(way, Pinned), Id::Copy(way, Raw));
+            columns.extend([self.medians(ours, id), self.medians(raw, baseline)]);
+            columns.push(self.ratios(id, baseline));
         }
-        self.by_size(
-            page,
-            "Pinned copies, safe API beside raw driver calls, GB/s",
-            columns,
-        );
-        let ids = |way| KINDS.map(|kind| format!("copy/{way}/{kind}"));
-        self.bars(
-            page,
-            "Copies at the largest size",
-            ["h2d", "d2h", "both"].into_iter().flat_map(ids),
-        );
-        self.bars(
-            page,
-            "CPU access on one thread",
-            ["cpu-read", "cpu-write"].into_iter().flat_map(ids),
-        );
+        let heading = "Pinned copies, safe API beside raw driver calls, GB/s";
+        self.by_size(page, heading, columns);
+        let copies = ways
+            .into_iter()
+            .flat_map(|(_, id)| MemoryKind::COMPARED.map(id));
+        self.bars(page, "Copies at the largest size", copies);
+        let accesses = [
+            MemoryKind::COMPARED.map(Id::CpuRead),
+            MemoryKind::COMPARED.map(Id::CpuWrite),
+        ]
+        .concat();
+        self.bars(page, "CPU access on one thread", accesses);
     }
 
     fn pin(self, page: &mut Page) {
-        for (prefix, heading) in [
-            ("pin", "Time to pin, ms"),
-            ("pin/release", "Time to release, ms"),
-        ] {
-            let id = |method| format!("{prefix}/{method}");
-            let mut columns = Vec::from(METHODS.map(|method| self.medians(method, id(method))));
-            columns.insert(2, self.ratios("ratio", id(METHODS[0]), id(METHODS[1])));
+        let headings = ["Time to pin, ms", "Time to release, ms"];
+        for (id, heading) in [Id::Pin, Id::Release].into_iter().zip(headings) {
+            let mut columns = Vec::from(PinMethod::ALL.map(|m| self.medians(m.name(), id(m))));
+            columns.insert(2, self.ratios(id(Pinmem), id(Driver)));
             self.by_size(page, heading, columns);
         }
+        let columns = vec![
+            self.medians("at once", Id::Stall),
+            self.medians("in pieces", Id::StallInPieces),
+            self.ratios(Id::StallInPieces, Id::Stall),
+        ];
+        self.by_size(page, "Worst stall of another thread's kernels, ms", columns);
     }
 
     fn pool(self, page: &mut Page) {
@@ -246,27 +247,21 @@ impl<'a> View<'a> {
             ("", Align::Right),
             ("ratio", Align::Left),
         ]);
-        let timed = self
-            .results()
-            .filter(|m| m.id.starts_with("pool/") && m.id != "pool/overhead");
+        let timed = self.results().filter(|m| m.unit == Unit::Nanoseconds);
         let timed: Vec<_> = timed.collect();
         for m in &timed {
-            let ratio = ["pool/cuMemPool", "pool/replace/10000", "pool/recent/10000"]
-                .into_iter()
-                .find_map(|baseline| {
-                    Some(format!(
-                        "{} {}",
-                        times(self.ratio(m, baseline)?),
-                        &baseline["pool/".len()..]
-                    ))
-                });
-            let up_to = if m.id.starts_with("pool/re") {
-                "≤ "
-            } else {
-                ""
-            };
+            let ratio = self.ratios_of(m).next().map(|r| {
+                let baseline = r.baseline.to_string();
+                format!(
+                    "{} {}",
+                    times(r.ratio),
+                    baseline.trim_start_matches("pool/")
+                )
+            });
+            let is_mixed = matches!(m.id, Id::Replace(_) | Id::ReplaceRecent(_));
+            let up_to = if is_mixed { "≤ " } else { "" };
             table.row([
-                m.id.clone(),
+                m.id.to_string(),
                 format!("{up_to}{}", format_size(m.bytes)),
                 m.threads.to_string(),
                 number(m.median),
@@ -274,7 +269,7 @@ impl<'a> View<'a> {
                 ratio.unwrap_or_default(),
             ]);
         }
-        let overhead = self.largest("pool/overhead");
+        let overhead = self.largest(Id::PoolOverhead);
         if !timed.is_empty() {
             page.heading("Pool: one allocate and free, as each thread sees it");
             page.table(table);
@@ -292,58 +287,47 @@ impl<'a> View<'a> {
     }
 
     fn stage(self, page: &mut Page) {
-        for (way, name) in [("h2d", "upload"), ("d2h", "download")] {
-            let id = format!("stage/{way}");
-            let mut columns = vec![self.medians("staged", id.clone())];
-            for kind in ["pageable", "pinned"] {
-                let baseline = format!("{id}/{kind}");
-                columns.push(self.medians(kind, baseline.clone()));
-                columns.push(self.ratios("ratio", id.clone(), baseline));
+        for (way, name) in [(Up, "upload"), (Down, "download")] {
+            let (id, unstaged) = (Id::Stage(way), move |kind| Id::Unstaged(way, kind));
+            let mut columns = vec![self.medians("staged", id)];
+            for kind in [Pageable, Pinned] {
+                columns.push(self.medians(kind.name(), unstaged(kind)));
+                columns.push(self.ratios(id, unstaged(kind)));
             }
+            // A small copy's time is mostly fixed cost, which a difference shows better than a
+            // ratio.
             let extra = move |bytes| {
-                if bytes > 1 << 20 {
-                    return None;
-                }
-                let micros = |id: &str| Some(bytes as f64 / 1e3 / self.find(id, bytes)?.median);
-                Some(format!(
-                    "{:+.1}",
-                    micros(&id)? - micros(&format!("{id}/pageable"))?
-                ))
+                let micros = |id| Some(bytes as f64 / 1e3 / self.find(id, bytes)?.median);
+                let extra = micros(id)? - micros(unstaged(Pageable))?;
+                (bytes <= 1 << 20).then(|| format!("{extra:+.1}"))
             };
-            columns.insert(3, ("extra µs", Box::new(extra)));
-            self.by_size(
-                page,
-                &format!("Staged {name} beside plain copies, GB/s"),
-                columns,
-            );
+            columns.insert(3, Column::new("extra µs", extra));
+            let heading = format!("Staged {name} beside plain copies, GB/s");
+            self.by_size(page, &heading, columns);
         }
         let ids = [
-            "h2d",
-            "file",
-            "h2d/pinned",
-            "h2d/pageable",
-            "d2h",
-            "d2h/pinned",
-            "d2h/pageable",
-            "gather",
-            "gather/each",
+            Id::Stage(Up),
+            Id::StageFile,
+            Id::Unstaged(Up, Pinned),
+            Id::Unstaged(Up, Pageable),
+            Id::Stage(Down),
+            Id::Unstaged(Down, Pinned),
+            Id::Unstaged(Down, Pageable),
+            Id::Gather,
+            Id::GatherEach,
         ];
-        self.bars(
-            page,
-            "Staging at the largest size",
-            ids.map(|id| format!("stage/{id}")),
-        );
+        self.bars(page, "Staging at the largest size", ids);
         let against = |id, baseline| {
             let result = self.largest(id)?;
             Some((result.bytes, times(self.ratio(result, baseline)?)))
         };
         page.gap();
-        if let Some((_, ratio)) = against("stage/file", "stage/h2d/pinned") {
+        if let Some((_, ratio)) = against(Id::StageFile, Id::Unstaged(Up, Pinned)) {
             page.paragraph(format!(
                 "A cached file to the GPU: {ratio} the pinned copy."
             ));
         }
-        if let Some((bytes, ratio)) = against("stage/gather", "stage/gather/each") {
+        if let Some((bytes, ratio)) = against(Id::Gather, Id::GatherEach) {
             let pieces = count(bytes / 4096, "scattered piece");
             page.paragraph(format!(
                 "{pieces} of 4 KiB, gathered: {ratio} one pinned copy each."
@@ -403,8 +387,8 @@ impl<'a> View<'a> {
     }
 
     fn pays(self) -> Option<String> {
-        let top = self.largest("copy/h2d/pageable")?;
-        let gain = self.ratio(self.find("copy/h2d/pinned", top.bytes)?, &top.id)?;
+        let top = self.largest(Id::Copy(Up, Pageable))?;
+        let gain = self.ratio(self.find(Id::Copy(Up, Pinned), top.bytes)?, top.id)?;
         let at_top = format!(
             "at {} a pinned upload runs at {} the speed of a pageable one",
             format_size(top.bytes),
@@ -424,13 +408,13 @@ impl<'a> View<'a> {
     fn repays(self) -> Option<String> {
         let summary = &self.gpu.summary;
         summary.pinning_pays_from_bytes?;
-        if self.largest("pin/pinmem").is_none() {
+        if self.largest(Id::Pin(Pinmem)).is_none() {
             return Some("`bench copy pin` also tells how many copies repay pinning.".into());
         }
         let ours: Vec<_> = summary
             .repayment
             .iter()
-            .filter(|r| r.id == "pin/pinmem")
+            .filter(|r| r.id == Id::Pin(Pinmem))
             .collect();
         let (first, last) = (ours.first()?, ours.last()?);
         let (size, uploads) = (format_size(last.bytes), count(last.copies, "upload"));

@@ -1,11 +1,13 @@
 //! `compare` as text and as CSV.
 
 use super::figures::number;
-use super::{Align, Csv, Page, Render, Table, Text, Tone};
+use super::page::{Align, Page, Table};
+use super::{csv::Csv, output::Render};
 use crate::report::compare::{Case, Column, Comparison, Device, Outcome};
-use crate::report::statistics::gather;
+use crate::report::statistics::group_by_key;
+use crate::terminal::text::{Text, Tone};
 
-/// As many columns of figures as fit beside their names.
+/// This many columns of figures fit beside their names in 80 characters. More start a new table.
 const FIGURES_ACROSS: usize = 5;
 
 impl Render for Comparison {
@@ -133,8 +135,8 @@ fn in_full(page: &mut Page, heading: &str, cases: &[&Case]) {
         return;
     }
     page.heading(heading);
-    // One fault can stop dozens of cases alike; it is told once.
-    let alike = gather(
+    // One fault can give dozens of cases the same outcomes, so such cases share one entry.
+    let alike = group_by_key(
         cases
             .iter()
             .map(|case| ((&case.outcomes, case.meaning), case)),
@@ -154,7 +156,7 @@ fn in_full(page: &mut Page, heading: &str, cases: &[&Case]) {
                     .join(", "),
             ),
         });
-        let sides = gather(
+        let sides = group_by_key(
             outcomes
                 .iter()
                 .map(|(column, outcome)| (outcome, column.as_str())),
@@ -180,7 +182,7 @@ fn in_full(page: &mut Page, heading: &str, cases: &[&Case]) {
     }
 }
 
-/// "driver, runtime 11.8, 12.9"
+/// Names several columns, with the word "runtime" only once: "driver, runtime 11.8, 12.9".
 fn side(columns: &[&str]) -> String {
     let first_runtime = columns.iter().position(|name| short(name) != *name);
     let name = |(at, name)| {
@@ -209,8 +211,8 @@ fn in_brief(page: &mut Page, heading: &str, cases: &[&Case]) {
         let (group, name) = case.id.split_once('/').unwrap_or(("", case.id));
         (group, (&case.outcomes[0].1, name))
     });
-    for (mut group, rows) in gather(rows) {
-        for (outcome, names) in gather::<&Outcome, _>(rows) {
+    for (mut group, rows) in group_by_key(rows) {
+        for (outcome, names) in group_by_key::<&Outcome, _>(rows) {
             table.row([
                 std::mem::take(&mut group),
                 &names.join(", "),
@@ -227,7 +229,7 @@ fn figures(case: &Case) -> impl Iterator<Item = (&str, &str)> {
         .measurements
         .iter()
         .map(|m| ((m.name.as_str(), m.unit.as_str()), ()));
-    gather(all).into_iter().map(|(figure, _)| figure)
+    group_by_key(all).into_iter().map(|(figure, _)| figure)
 }
 
 fn median(case: &Case, name: &str, column: &Column) -> Option<f64> {

@@ -2,7 +2,10 @@
 
 use std::fmt::Display;
 
-use super::escape;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::terminal::text::escape;
 
 /// Rows of equal length, the header first.
 #[derive(Debug, Default)]
@@ -10,8 +13,18 @@ pub(crate) struct Csv(Vec<Vec<String>>);
 
 impl Csv {
     pub fn row<T: Display>(&mut self, cells: impl IntoIterator<Item = T>) {
-        self.0
-            .push(cells.into_iter().map(|c| inert(&c.to_string())).collect());
+        self.0.push(
+            cells
+                .into_iter()
+                .map(|c| without_formula(&c.to_string()))
+                .collect(),
+        );
+    }
+
+    /// One row for each value in the report's JSON, under its path.
+    pub fn key_value_rows(&mut self, report: &impl Serialize) {
+        self.row(["key", "value"]);
+        flatten(self, "", &serde_json::json!(report));
     }
 
     pub(super) fn into_bytes(self) -> anyhow::Result<Vec<u8>> {
@@ -23,8 +36,23 @@ impl Csv {
     }
 }
 
+fn flatten(csv: &mut Csv, key: &str, value: &Value) {
+    let mut descend = |name: &str, value| {
+        flatten(csv, format!("{key}.{name}").trim_start_matches('.'), value);
+    };
+    match value {
+        Value::Object(fields) => fields.iter().for_each(|(name, value)| descend(name, value)),
+        Value::Array(items) => (0..)
+            .zip(items)
+            .for_each(|(i, item)| descend(&format!("{i}"), item)),
+        Value::String(text) => csv.row([key, text]),
+        Value::Null => csv.row([key, ""]),
+        other => csv.row([key, &other.to_string()]),
+    }
+}
+
 /// Puts an apostrophe before a cell that a spreadsheet would run as a formula.
-fn inert(cell: &str) -> String {
+fn without_formula(cell: &str) -> String {
     let cell = escape(cell);
     let is_number = cell.parse().is_ok_and(f64::is_finite);
     if cell.trim_start().starts_with(['=', '+', '-', '@']) && !is_number {

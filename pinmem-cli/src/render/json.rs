@@ -2,21 +2,28 @@
 
 use serde::Serialize;
 
-use super::text::is_active;
+use crate::os::run::Run;
+use crate::terminal::text::is_terminal_control;
 
 #[derive(Serialize)]
 struct Document<'a, R> {
     schema: u32,
+    run: Run,
     #[serde(flatten)]
     report: &'a R,
 }
 
 pub(super) fn document(report: &impl Serialize) -> serde_json::Result<String> {
-    let json = serde_json::to_string_pretty(&Document { schema: 1, report })?;
-    // JSON allows these inside strings as they are, but a terminal would act on them.
+    let json = serde_json::to_string_pretty(&Document {
+        schema: 1,
+        run: Run::now(),
+        report,
+    })?;
+    // JSON allows some characters in a string that a terminal would act on, so those are escaped
+    // too.
     let mut safe = String::with_capacity(json.len() + 1);
     for c in json.chars().chain(['\n']) {
-        if c != '\n' && is_active(c) {
+        if c != '\n' && is_terminal_control(c) {
             safe.push_str(&format!("\\u{:04x}", u32::from(c)));
         } else {
             safe.push(c);
@@ -38,6 +45,9 @@ mod tests {
             "{text}"
         );
         let back: Value = serde_json::from_str(&text).unwrap();
-        assert_eq!(back, json!({ "schema": 1, "name": name }));
+        assert_eq!(
+            back,
+            json!({ "schema": 1, "run": back["run"], "name": name })
+        );
     }
 }

@@ -4,7 +4,7 @@ use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, presets};
 use textwrap::core::display_width;
 use textwrap::{Options, WordSplitter};
 
-use super::{Text, Tone};
+use crate::terminal::text::{Text, Tone};
 
 const WIDTH: usize = 80;
 

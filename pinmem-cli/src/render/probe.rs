@@ -1,14 +1,15 @@
 //! The `probe` report: the verdict, the findings, then the facts.
 
-use serde_json::Value;
-
 use super::figures::count;
-use super::{Align, Csv, Page, Render, Table, Text, Tone};
+use super::page::{Align, Page, Table};
+use super::{csv::Csv, output::Render};
 use crate::report::probe::{
-    Attempt, AttemptKind, Device, DriverStatus, Finding, Health, Host, Report, Severity, Test,
+    Access, Attempt, AttemptKind, DefaultPath, Device, DriverStatus, Finding, Health, Host, Link,
+    Report, Severity, Test,
 };
-use crate::report::statistics::gather;
+use crate::report::statistics::group_by_key;
 use crate::size::format_size;
+use crate::terminal::text::{Text, Tone, escape};
 
 impl Render for Report {
     fn text(&self, page: &mut Page) {
@@ -39,36 +40,39 @@ impl Render for Report {
         }
     }
 
-    /// One row for each value in the JSON, under its path.
     fn csv(&self, csv: &mut Csv) {
-        csv.row(["key", "value"]);
-        flatten(csv, "", &serde_json::json!(self));
+        csv.key_value_rows(self);
     }
 }
 
-fn flatten(csv: &mut Csv, key: &str, value: &Value) {
-    let mut descend = |name: &str, value| {
-        flatten(csv, format!("{key}.{name}").trim_start_matches('.'), value);
-    };
-    match value {
-        Value::Object(fields) => fields.iter().for_each(|(name, value)| descend(name, value)),
-        Value::Array(items) => (0..)
-            .zip(items)
-            .for_each(|(i, item)| descend(&format!("{i}"), item)),
-        Value::String(text) => csv.row([key, text]),
-        Value::Null => csv.row([key, ""]),
-        other => csv.row([key, &other.to_string()]),
+/// The error message for the requirements that are not met, if there are any.
+pub(crate) fn unmet_requirements(report: &Report) -> Option<String> {
+    let requirements = report.requirements.iter();
+    let unmet = requirements.filter_map(|r| Some(format!("{}: {}", r.name, r.reason.as_ref()?)));
+    let lines: Vec<_> = unmet.map(|line| escape(&line)).collect();
+    (!lines.is_empty()).then(|| format!("requirements not met:\n{}", lines.join("\n")))
+}
+
+pub(super) fn link(link: Link) -> String {
+    match link.generation {
+        Some(generation) => format!("gen {generation} x{}", link.width),
+        None => format!("x{}", link.width),
     }
 }
 
-fn finding(page: &mut Page, finding: &Finding) {
-    let (word, tone) = match finding.severity {
+/// What stands before a finding's message.
+pub(super) fn label(severity: Severity) -> Text {
+    let (word, tone) = match severity {
         Severity::Error => ("error", Tone::Bad),
         Severity::Warning => ("warning", Tone::Warn),
         Severity::Info => ("info", Tone::Accent),
     };
+    Text::new(word).tone(tone).and(": ")
+}
+
+fn finding(page: &mut Page, finding: &Finding) {
     page.gap();
-    page.item(Text::new(word).tone(tone).and(": "), &finding.message);
+    page.item(label(finding.severity), &finding.message);
     page.item(Text::new("  evidence  ").tone(Tone::Dim), &finding.evidence);
     page.item(Text::new("  fix       ").tone(Tone::Dim), &finding.fix);
 }
@@ -153,6 +157,11 @@ fn host(page: &mut Page, host: &Host) {
         Some(system.into_iter().flatten().collect::<Vec<_>>().join(" ")),
         host.cpus.map(|cpus| count(cpus as u64, "CPU")),
         (nodes > 1).then(|| format!("{nodes} NUMA nodes")),
+        host.gdrcopy_node.map(|access| match access {
+            Access::Ok => "GDRCopy's device".into(),
+            Access::Missing => "no GDRCopy".into(),
+            Access::Forbidden => "no access to GDRCopy's device".into(),
+        }),
     ]);
     let visible = host.cuda_visible_devices.as_ref();
     let visible = visible.map(|value| format!("CUDA_VISIBLE_DEVICES=\"{value}\""));
@@ -187,17 +196,14 @@ fn devices(page: &mut Page, devices: &[Device]) {
             Text::new(device.index),
             known(device.name.clone()),
             known(device.memory_bytes.map(format_size)),
-            known(device.pcie.map(|link| match link.generation {
-                Some(generation) => format!("gen {generation} x{}", link.width),
-                None => format!("x{}", link.width),
-            })),
+            known(device.pcie.map(link)),
             known(device.numa_node.map(|node| node.to_string())),
             outcome(device),
         ]);
     }
     page.table(table);
     page.gap();
-    let alike = gather(devices.iter().map(|d| (features(d), d.index.to_string())));
+    let alike = group_by_key(devices.iter().map(|d| (features(d), d.index.to_string())));
     let several = alike.len() > 1;
     for (lines, indices) in alike {
         if several && lines.iter().any(|line| !line.is_empty()) {
@@ -210,12 +216,11 @@ fn devices(page: &mut Page, devices: &[Device]) {
 }
 
 fn outcome(device: &Device) -> Text {
-    let any = |is: fn(&Test) -> bool| device.tests.named().iter().any(|(_, test)| is(test));
     let (word, tone) = if device.error.is_some() {
         ("unusable", Tone::Bad)
-    } else if any(|test| matches!(test, Test::Failed(_))) {
+    } else if device.tests.any(|test| matches!(test, Test::Failed(_))) {
         ("failed", Tone::Bad)
-    } else if any(|test| *test == Test::Passed) {
+    } else if device.tests.any(|test| *test == Test::Passed) {
         ("passed", Tone::Good)
     } else {
         ("not run", Tone::Warn)
@@ -239,7 +244,15 @@ fn features(device: &Device) -> [String; 4] {
     if all.iter().all(|(_, has)| has.is_none()) {
         return Default::default();
     }
-    let with = |state| list(all.map(|(name, has)| (has == state).then(|| name.into())));
+    let tuned = device.default_path.as_ref().map(|path| match path {
+        DefaultPath::Tuned => ("pinmem's tuned path", Some(true)),
+        DefaultPath::Fallback(_) => ("pinmem's tuned path (it uses cuMemHostAlloc)", Some(false)),
+        DefaultPath::Failed(_) => ("pinmem's default buffers", Some(false)),
+    });
+    let with = |state| {
+        let all = all.into_iter().chain(tuned);
+        list(all.map(|(name, has)| (has == state).then(|| name.into())))
+    };
     let engines = device.copy_engines.map(|engines| match engines {
         0 => "no copy engine, so copies wait for kernels".into(),
         1 => "1 copy engine, so one direction at a time".into(),

@@ -3,22 +3,25 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use plotters::coord::Shift;
 use plotters::element::DashedPathElement;
 use plotters::prelude::*;
 
-use super::escape;
-use crate::exit::{self, Exit};
-use crate::report::bench::{Gpu, Measurement, Report, Unit};
+use crate::exit::Exit;
+use crate::os::limits;
+use crate::report::bench::{Gpu, Measurement, Report};
+use crate::report::id::{Direction, Id, MemoryKind, PinMethod, Unit};
 use crate::size::format_size;
+use crate::terminal::{message, text::escape};
 
 const PANEL: (u32, u32) = (480, 380);
 /// The strip below each chart, which has room for two rows of labels.
 const LEGEND: u32 = 52;
 const TITLE: u32 = 36;
 const FONT: &str = "sans-serif";
-/// Coordinates are integers, in this many steps to a unit, a doubling or a power of ten.
+/// The axes have integer coordinates, so values are scaled by this. One whole unit is 1 GB/s on a
+/// bandwidth axis, a doubling on the size axis, and a power of ten on a time axis.
 const STEPS: f64 = 10_000.0;
 
 /// Okabe and Ito's palette, whose colours stay apart for the colour-blind.
@@ -33,8 +36,8 @@ const COLOURS: [RGBColor; 7] = [
 ];
 
 const STAGED: &str = "pageable, staged";
-/// These tend to lie exactly on the line drawn before them.
-const DASHED: [&str; 2] = ["write-combined", "cudaHostAlloc"];
+/// These lines tend to lie exactly on an earlier one, so they are dashed to let it show.
+const DASHED: [&str; 2] = [MemoryKind::WriteCombined.name(), PinMethod::Runtime.name()];
 
 /// The file that `--plot` names.
 #[derive(Debug)]
@@ -68,12 +71,13 @@ impl Plot {
     pub fn save(&self, report: &Report) -> Result<()> {
         let path = self.0.display();
         let Some(svg) = document(report)? else {
-            exit::note(format_args!(
+            message::note(format_args!(
                 "there is nothing to draw, so {path} was not written"
             ));
             return Ok(());
         };
-        fs::write(&self.0, svg).with_context(|| format!("cannot write {path}"))
+        fs::write(&self.0, svg)
+            .map_err(|error| anyhow!("cannot write {path}: {}", limits::explain(&error)))
     }
 }
 
@@ -89,40 +93,35 @@ struct Panel<'a> {
 }
 
 fn panels<'a>(report: &'a Report, gpu: &Gpu) -> Vec<Panel<'a>> {
-    let panel = |title, series: Vec<(&'static str, String)>| {
-        let lines = series
-            .into_iter()
-            .zip(COLOURS)
-            .map(|((label, id), colour)| {
-                let results = report.results.iter();
-                let points = results
-                    .filter(|m| m.device == gpu.index && m.id == id)
-                    .collect();
-                Line {
-                    label,
-                    colour,
-                    points,
-                }
-            });
+    let points = |id| report.series(gpu.index, id).collect::<Vec<_>>();
+    let panel = |title, series: Vec<(&'static str, Id)>| {
+        let line = |((label, id), colour)| Line {
+            label,
+            colour,
+            points: points(id),
+        };
+        let lines = series.into_iter().zip(COLOURS).map(line);
         let lines = lines.filter(|line| !line.points.is_empty()).collect();
         Panel { title, lines }
     };
     let copies = |way| {
-        let id = |kind| match format!("copy/{way}/{kind}") {
-            id if report.series(gpu.index, &id).next().is_some() => id,
-            // Without `bench copy`, the staged line still has its two baselines.
-            _ => format!("stage/{way}/{kind}"),
+        // Without `bench copy`, the baselines of `bench stage` stand in for its lines.
+        let id = |kind| match points(Id::Copy(way, kind)).is_empty() {
+            true => Id::Unstaged(way, kind),
+            false => Id::Copy(way, kind),
         };
-        let kinds = super::bench::KINDS.into_iter().map(|kind| (kind, id(kind)));
-        kinds.chain([(STAGED, format!("stage/{way}"))]).collect()
+        let kinds = MemoryKind::COMPARED
+            .into_iter()
+            .map(|kind| (kind.name(), id(kind)));
+        kinds.chain([(STAGED, Id::Stage(way))]).collect()
     };
     let methods =
-        |prefix| Vec::from(super::bench::METHODS.map(|name| (name, format!("{prefix}/{name}"))));
+        |id: fn(_) -> Id| Vec::from(PinMethod::ALL.map(|method| (method.name(), id(method))));
     let mut panels = vec![
-        panel("Upload", copies("h2d")),
-        panel("Download", copies("d2h")),
-        panel("Time to pin", methods("pin")),
-        panel("Time to release", methods("pin/release")),
+        panel("Upload", copies(Direction::Up)),
+        panel("Download", copies(Direction::Down)),
+        panel("Time to pin", methods(Id::Pin)),
+        panel("Time to release", methods(Id::Release)),
     ];
     panels.retain(|panel| !panel.lines.is_empty());
     panels
@@ -148,7 +147,8 @@ fn document(report: &Report) -> Result<Option<String>> {
         root.fill(&WHITE)?;
         for (area, (gpu, panels)) in root.split_evenly((gpus.len(), 1)).iter().zip(&gpus) {
             let (head, body) = area.split_vertically(TITLE);
-            // plotters escapes for XML, but lets through control characters, which XML forbids.
+            // plotters escapes for XML but lets control characters through, and XML forbids those.
+            // So they are spelled out first.
             let (name, driver) = (escape(&gpu.name), &gpu.driver_version);
             let title = format!("GPU {}: {name}, driver {driver}", gpu.index);
             head.draw_text(&title, &(FONT, 20).into(), (16, 12))?;
@@ -206,7 +206,7 @@ fn draw(area: &DrawingArea<SVGBackend, Shift>, panel: &Panel) -> Result<()> {
         )?;
     let size = |at: &i32| {
         let at = f64::from(*at) / STEPS;
-        // From the exact first size, since a coordinate is rounded.
+        // A coordinate is rounded, so the label is worked out from the exact first size.
         format_size((left + (at - left).round()).exp2().round() as u64)
     };
     let value = |at: &i32| match (f64::from(*at) / STEPS, is_time) {
@@ -260,8 +260,11 @@ mod tests {
 
     #[test]
     fn the_longest_legends_fit_below_their_charts() {
-        use crate::render::bench::{KINDS, METHODS};
-        for labels in [[&KINDS[..], &[STAGED]].concat(), METHODS.into()] {
+        let (kinds, methods) = (
+            MemoryKind::COMPARED.map(MemoryKind::name),
+            PinMethod::ALL.map(PinMethod::name),
+        );
+        for labels in [[&kinds[..], &[STAGED]].concat(), methods.into()] {
             let (_, last_row) = legend(labels.into_iter()).last().unwrap();
             assert!(last_row + 18 <= LEGEND as i32);
         }
@@ -275,15 +278,15 @@ mod tests {
         assert_eq!(document(&report).unwrap(), None);
         for _ in 0..100 {
             report.results.clear();
-            for (id, unit) in [
-                ("copy/h2d/pinned", Unit::GbPerSecond),
-                ("pin/pinmem", Unit::Milliseconds),
+            for id in [
+                Id::Copy(Direction::Up, MemoryKind::COMPARED[0]),
+                Id::Pin(PinMethod::ALL[0]),
             ] {
                 for _ in 0..rng.usize(1..4) {
                     let (bytes, value) = (1 << rng.u32(..40), 10f64.powf(rng.f64() * 12.0 - 8.0));
                     report
                         .results
-                        .push(Measurement::new(id, bytes, 1, unit, vec![value]));
+                        .push(Measurement::new(id, 0, bytes, 1, vec![value]));
                 }
             }
             let svg = document(&report).unwrap().unwrap();

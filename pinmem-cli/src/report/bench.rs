@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::id::{Id, Unit, as_text};
 use super::probe::Link;
 use super::statistics::{median, quantile};
 
@@ -11,20 +12,19 @@ pub(crate) struct Report {
     pub results: Vec<Measurement>,
     pub ratios: Vec<Ratio>,
     pub skipped: Vec<Skipped>,
-    /// Measurements and data checks that failed. The results are those from before and beside them.
+    /// A message for each measurement or data check that failed. Those have no result.
     pub failures: Vec<String>,
 }
 
 impl Report {
     /// The results with this id on one GPU, in the order measured.
-    pub fn series<'a>(&'a self, device: u32, id: &'a str) -> impl Iterator<Item = &'a Measurement> {
+    pub fn series(&self, device: u32, id: Id) -> impl Iterator<Item = &Measurement> {
         let results = self.results.iter();
         results.filter(move |m| m.device == device && m.id == id)
     }
 
-    pub fn find(&self, device: u32, id: &str, bytes: u64) -> Option<&Measurement> {
-        let mut results = self.results.iter();
-        results.find(|m| m.device == device && m.id == id && m.bytes == bytes)
+    pub fn find(&self, device: u32, id: Id, bytes: u64) -> Option<&Measurement> {
+        self.series(device, id).find(|m| m.bytes == bytes)
     }
 }
 
@@ -32,16 +32,19 @@ impl Report {
 pub(crate) struct Gpu {
     pub index: u32,
     pub name: String,
+    pub uuid: Option<String>,
     pub driver_version: String,
-    /// As read just after copying, since an idle link slows down.
+    /// An idle link slows down, so this is read just after copying.
     pub pcie: Option<Link>,
+    /// The parent works this out, so it is not read from the child.
+    #[serde(skip_deserializing)]
     pub summary: Summary,
 }
 
 /// What the figures mean. A field is `None` where the run lacks the results for it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub(crate) struct Summary {
-    /// What the link carries in one direction, before packet headers.
+    /// What the link can carry in one direction, packet headers included.
     pub link_gb_per_s: Option<f64>,
     /// The fastest pinned copy in either direction.
     pub peak_gb_per_s: Option<f64>,
@@ -52,43 +55,23 @@ pub(crate) struct Summary {
 }
 
 /// How many uploads save the time that it takes to pin and release a buffer.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub(crate) struct Repayment {
     /// The id of the pinning result.
-    pub id: String,
+    #[serde(serialize_with = "as_text")]
+    pub id: Id,
     pub bytes: u64,
     pub copies: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Unit {
-    #[serde(rename = "GB/s")]
-    GbPerSecond,
-    #[serde(rename = "ms")]
-    Milliseconds,
-    #[serde(rename = "ns")]
-    Nanoseconds,
-    #[serde(rename = "x")]
-    Times,
-}
-
-impl Unit {
-    pub fn symbol(self) -> &'static str {
-        match self {
-            Self::GbPerSecond => "GB/s",
-            Self::Milliseconds => "ms",
-            Self::Nanoseconds => "ns",
-            Self::Times => "x",
-        }
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct Measurement {
-    pub id: String,
+    #[serde(serialize_with = "as_text")]
+    pub id: Id,
     pub device: u32,
     pub bytes: u64,
     pub threads: usize,
+    #[serde(serialize_with = "as_text")]
     pub unit: Unit,
     pub median: f64,
     /// The interquartile range over the median.
@@ -99,14 +82,14 @@ pub(crate) struct Measurement {
 
 impl Measurement {
     /// Summarises `samples`, which are positive and at least one.
-    pub fn new(id: &str, bytes: usize, threads: usize, unit: Unit, samples: Vec<f64>) -> Self {
+    pub fn new(id: Id, device: u32, bytes: usize, threads: usize, samples: Vec<f64>) -> Self {
         let middle = median(&samples);
         Self {
-            id: id.into(),
-            device: 0,
+            id,
+            device,
             bytes: bytes as u64,
             threads,
-            unit,
+            unit: id.unit(),
             median: middle,
             spread: (quantile(&samples, 0.75) - quantile(&samples, 0.25)) / middle,
             samples,
@@ -125,19 +108,21 @@ impl Measurement {
 /// The speed of a result over that of its baseline: above 1 is faster.
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Ratio {
-    pub id: String,
-    pub baseline: String,
+    #[serde(serialize_with = "as_text")]
+    pub id: Id,
+    #[serde(serialize_with = "as_text")]
+    pub baseline: Id,
     pub device: u32,
     pub bytes: u64,
     pub threads: usize,
     pub ratio: f64,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub(crate) struct Skipped {
     pub device: u32,
-    /// An id, in which `*` stands for any part.
-    pub id: String,
+    #[serde(serialize_with = "as_text")]
+    pub id: Id,
     pub reason: String,
 }
 
@@ -147,7 +132,7 @@ mod tests {
 
     #[test]
     fn median_and_spread_ignore_an_outlier_and_keep_the_order() {
-        let of = |samples: &[f64]| Measurement::new("", 1, 1, Unit::Times, samples.to_vec());
+        let of = |samples: &[f64]| Measurement::new(Id::Pool, 0, 1, 1, samples.to_vec());
         let odd = of(&[900.0, 10.0, 9.0, 11.0, 8.0]);
         assert_eq!((odd.median, odd.spread, odd.samples[0]), (10.0, 0.2, 900.0));
         assert_eq!(of(&[4.0, 1.0, 2.0, 3.0]).median, 2.5);

@@ -5,16 +5,18 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize, Serializer};
 
+use super::probe::RejectedRuntime;
+
 #[derive(Debug, Serialize)]
 pub(crate) struct Comparison {
     /// The driver first, then the runtimes, oldest first.
     pub columns: Vec<Column>,
-    pub unusable_runtimes: Vec<Unusable>,
+    pub unusable_runtimes: Vec<RejectedRuntime>,
     pub devices: Vec<Device>,
     pub cases: Vec<Case>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Column {
     /// The key in each case's `outcomes`.
     pub name: String,
@@ -22,16 +24,11 @@ pub(crate) struct Column {
     pub version: String,
 }
 
-#[derive(Debug, Serialize)]
-pub(crate) struct Unusable {
-    pub path: String,
-    pub reason: String,
-}
-
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Device {
     pub index: u32,
     pub name: String,
+    pub uuid: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -71,7 +68,7 @@ pub(crate) enum Outcome {
 }
 
 impl Outcome {
-    /// Whether the call in question was made, so that the outcome can be held against another.
+    /// Whether the call in question was made. Only then can the outcome be compared with another.
     pub fn is_comparable(&self) -> bool {
         !matches!(self, Self::Unsupported(_) | Self::NotRun(_))
     }

@@ -2,6 +2,10 @@
 
 pub(crate) mod bandwidth_test;
 pub(crate) mod bench;
+pub(crate) mod check;
 pub(crate) mod compare;
+pub(crate) mod id;
+pub(crate) mod opencl;
 pub(crate) mod probe;
+pub(crate) mod progress;
 pub(crate) mod statistics;

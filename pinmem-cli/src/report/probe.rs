@@ -54,27 +54,14 @@ pub(crate) enum DriverStatus {
     Unusable,
 }
 
-/// A CUDA version, written like `"13.0"`.
+/// A version that JSON carries as text, like `"13.0"`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub(crate) struct Version(pub u32, pub u32);
-
-impl Version {
-    /// Whether a driver of this version runs that runtime. Minor versions are compatible.
-    pub fn can_run(self, runtime: Self) -> bool {
-        cuda_sys::Version::new(runtime.0, runtime.1).runs_on(cuda_sys::Version::new(self.0, self.1))
-    }
-}
-
-impl From<cuda_sys::Version> for Version {
-    fn from(version: cuda_sys::Version) -> Self {
-        Self(version.major, version.minor)
-    }
-}
+pub(crate) struct Version(pub cuda_sys::Version);
 
 impl Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.0, self.1)
+        self.0.fmt(f)
     }
 }
 
@@ -89,7 +76,7 @@ impl TryFrom<String> for Version {
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
         let (major, minor) = text.split_once('.').unwrap_or((&text, ""));
-        Ok(Self(major.parse()?, minor.parse()?))
+        Ok(Self(cuda_sys::Version::new(major.parse()?, minor.parse()?)))
     }
 }
 
@@ -102,6 +89,8 @@ pub(crate) struct Attempt {
     pub kind: AttemptKind,
     /// CUDA's status, if the file would not tell its version.
     pub code: Option<u32>,
+    /// The system refused to read or map the file, which may therefore be a sound driver.
+    pub system_error: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -120,6 +109,9 @@ pub(crate) struct Fault {
     /// CUDA's status, if the call returned one.
     pub code: Option<u32>,
     pub message: String,
+    /// No child process could be started to make the call, so CUDA is not to blame.
+    #[serde(skip)]
+    pub untried: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -142,15 +134,20 @@ pub(crate) struct Runtime {
 pub(crate) struct RejectedRuntime {
     pub path: String,
     pub reason: String,
+    /// No child process could be started to load it, so the file is not to blame.
+    #[serde(skip)]
+    pub untried: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Device {
     pub index: u32,
     pub name: Option<String>,
+    pub uuid: Option<String>,
     pub compute_capability: Option<Version>,
     pub memory_bytes: Option<u64>,
     pub integrated: Option<bool>,
+    pub compute_mode: Option<ComputeMode>,
     pub uva: Option<bool>,
     pub mapped: Option<bool>,
     pub register: Option<bool>,
@@ -164,8 +161,37 @@ pub(crate) struct Device {
     pub pcie: Option<Link>,
     pub numa_node: Option<u32>,
     pub tests: Tests,
+    /// `None` if an earlier failure kept it from being tried.
+    pub default_path: Option<DefaultPath>,
     /// Why the GPU cannot be used.
     pub error: Option<Fault>,
+}
+
+impl Device {
+    pub fn failed_a_test(&self) -> bool {
+        self.tests.any(|test| matches!(test, Test::Failed(_)))
+            || matches!(self.default_path, Some(DefaultPath::Failed(_)))
+    }
+}
+
+/// How the library's default buffer of 2 MiB was pinned.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "status", content = "reason", rename_all = "snake_case")]
+pub(crate) enum DefaultPath {
+    /// From pages that the library mapped and registered.
+    Tuned,
+    /// With `cuMemHostAlloc`, for this reason.
+    Fallback(String),
+    Failed(String),
+}
+
+/// How many processes a GPU admits, as `nvidia-smi -c` sets it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum ComputeMode {
+    Default,
+    Prohibited,
+    ExclusiveProcess,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -174,6 +200,20 @@ pub(crate) struct Link {
     pub max_generation: Option<u32>,
     pub width: u32,
     pub max_width: u32,
+}
+
+impl Link {
+    /// What it carries in one direction: each generation's signalling rate, less its line coding.
+    pub fn gb_per_s(self) -> Option<f64> {
+        let gigabits = match self.generation? {
+            1 => 2.0,
+            2 => 4.0,
+            n @ 3..=5 => f64::from(1 << n) * 128.0 / 130.0,
+            n @ 6..=7 => f64::from(1 << n) * 242.0 / 256.0,
+            _ => return None,
+        };
+        Some(gigabits / 8.0 * f64::from(self.width))
+    }
 }
 
 /// Whether a kernel could read and write a pinned page.
@@ -188,6 +228,10 @@ pub(crate) struct Tests {
 }
 
 impl Tests {
+    pub fn any(&self, is: impl Fn(&Test) -> bool) -> bool {
+        self.named().into_iter().any(|(_, test)| is(test))
+    }
+
     pub fn named(&self) -> [(&'static str, &Test); 3] {
         [
             ("mapping", &self.mapped),
@@ -217,6 +261,8 @@ pub(crate) struct Host {
     pub arch: &'static str,
     pub kernel: Option<String>,
     pub wsl: bool,
+    /// The driver library that Windows provides to WSL, with links resolved.
+    pub wsl_driver: Option<String>,
     pub tegra: bool,
     /// The CPUs that this process may use.
     pub cpus: Option<usize>,
@@ -226,6 +272,8 @@ pub(crate) struct Host {
     pub cgroup_limit_bytes: Option<u64>,
     /// `ulimit -l`: a size, or `unlimited`.
     pub memlock_limit: Option<String>,
+    /// The limits that are low enough to make CUDA fail, each written like `ulimit -n 16`.
+    pub low_limits: Vec<String>,
     pub transparent_huge_pages: Option<String>,
     pub hugetlb_free_bytes: Option<u64>,
     /// The release of NVIDIA's kernel module.
@@ -233,6 +281,8 @@ pub(crate) struct Host {
     /// NVIDIA GPUs on the PCI bus, whether or not CUDA sees them.
     pub pci_gpus: Option<usize>,
     pub device_nodes: Vec<DeviceNode>,
+    /// `/dev/gdrdrv`, which GDRCopy needs and pinmem does not.
+    pub gdrcopy_node: Option<Access>,
     pub cuda_visible_devices: Option<String>,
 }
 
@@ -280,6 +330,6 @@ pub(crate) enum Severity {
 pub(crate) struct Requirement {
     pub name: String,
     pub met: bool,
-    /// Why not.
+    /// Why it is not met.
     pub reason: Option<String>,
 }

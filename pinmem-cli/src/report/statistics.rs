@@ -1,4 +1,4 @@
-//! Ways to sum results up.
+//! Quantiles and grouping.
 
 /// The value with this share of the samples below it, interpolated. There is at least one sample.
 pub(crate) fn quantile(samples: &[f64], share: f64) -> f64 {
@@ -13,8 +13,10 @@ pub(crate) fn median(samples: &[f64]) -> f64 {
     quantile(samples, 0.5)
 }
 
-/// Gathers the values of equal keys, in the order in which the keys first appear.
-pub(crate) fn gather<K: PartialEq, V>(pairs: impl IntoIterator<Item = (K, V)>) -> Vec<(K, Vec<V>)> {
+/// Groups the values of equal keys, in the order in which the keys first appear.
+pub(crate) fn group_by_key<K: PartialEq, V>(
+    pairs: impl IntoIterator<Item = (K, V)>,
+) -> Vec<(K, Vec<V>)> {
     let mut groups: Vec<(K, Vec<V>)> = Vec::new();
     for (key, value) in pairs {
         match groups.iter_mut().find(|(other, _)| *other == key) {

@@ -1,0 +1,465 @@
+//! Holds the figures to their limits. `docs/check.md` lists the findings by id.
+
+use super::baseline::{Baseline, SavedGpu};
+use crate::report::check::{Bandwidth, Finding, Gpu, Hop, Report};
+use crate::report::id::Direction;
+use crate::report::probe::Severity::{self, Error, Info, Warning};
+use crate::report::statistics::median;
+
+/// A GPU is well below its siblings under this share of their median. Half the lanes, or one
+/// generation less, gives 0.5.
+const SIBLING_SHARE: f64 = 0.8;
+/// Two GPUs behind one switch keep half their speed, so a share under this suggests a shared link.
+const SHARED_SHARE: f64 = 0.7;
+
+const SLOW_ALONE: &str = "Another program may be using the GPU or the memory bus. If the node is \
+    idle, look at the PCIe link, at whether memory on the GPU's NUMA node is allowed \
+    (`pinmem-cli probe`), and at the IOMMU's and the firmware's settings.";
+const SLOW_TOGETHER: &str = "GPUs that share a PCIe switch or a NUMA node's memory divide its \
+    bandwidth. Look at `nvidia-smi topo -m`, at the NUMA nodes whose memory is allowed, and for \
+    missing memory modules.";
+const LINK_DEGRADED: &str = "The link trained below what its ends allow, which points to a poor \
+    contact or a firmware setting. Reseat the card and its riser, and check the firmware's link \
+    speed and lane sharing.";
+const LINK_ERRORS: &str = "The link corrupts packets. Reseat or replace the card, its riser or its \
+    cable; the AER lines in `sudo dmesg` name the device.";
+const SAVE_AGAIN: &str = "Use a baseline from a node with the same GPUs, or save a new one with \
+    `pinmem-cli check --json`.";
+
+/// What the command line asks for.
+#[derive(Debug, Default)]
+pub(super) struct Limits {
+    pub gpus: Option<u32>,
+    pub min_bandwidth: Option<f64>,
+    pub baseline: Option<Baseline>,
+    /// In percent.
+    pub tolerance: f64,
+}
+
+impl Limits {
+    pub fn expected_gpus(&self) -> Option<u32> {
+        let saved = self.baseline.as_ref();
+        self.gpus.or(saved.map(|saved| saved.devices.len() as u32))
+    }
+
+    /// The GPU of the baseline that this one can be compared with.
+    fn saved(&self, gpu: &Gpu) -> Option<&SavedGpu> {
+        let saved = self.baseline.as_ref()?.counterpart(gpu)?;
+        (saved.name == gpu.name && saved.alone.is_some()).then_some(saved)
+    }
+}
+
+impl Finding {
+    fn new(severity: Severity, id: &'static str, message: String, cause: &'static str) -> Self {
+        Self {
+            id,
+            severity,
+            device: None,
+            message,
+            figure: None,
+            limit: None,
+            cause,
+        }
+    }
+
+    fn on(self, gpu: &Gpu) -> Self {
+        Self {
+            device: Some(gpu.index),
+            message: format!("GPU {}: {}", gpu.index, self.message),
+            ..self
+        }
+    }
+
+    fn with(self, figure: impl Into<f64>, limit: impl Into<f64>) -> Self {
+        Self {
+            figure: Some(figure.into()),
+            limit: Some(limit.into()),
+            ..self
+        }
+    }
+}
+
+/// Every finding, the most severe first. `absent` says why no GPU was reached, and `not_together`
+/// why they could not run at once.
+pub(super) fn all(
+    report: &Report,
+    limits: &Limits,
+    absent: Option<&str>,
+    not_together: Option<String>,
+) -> Vec<Finding> {
+    let mut all = Vec::from_iter(absent.map(|why| {
+        let cause = "Run `pinmem-cli probe` for the cause and the fix.";
+        Finding::new(Error, "no_gpu", format!("no usable GPU: {why}"), cause)
+    }));
+    let count = report.device_count;
+    if let Some(expected) = limits.expected_gpus().filter(|&expected| count < expected) {
+        let message = format!("the driver shows {count} of the {expected} GPUs expected");
+        let cause = "A GPU has fallen off the bus, or CUDA_VISIBLE_DEVICES or a container hides \
+                     it. Run `pinmem-cli probe`, and look for Xid lines in `sudo dmesg`.";
+        all.push(Finding::new(Error, "gpus_missing", message, cause).with(count, expected));
+    }
+    if limits.baseline.as_ref().is_some_and(|saved| !saved.healthy) {
+        let message = "the baseline is from a run that was itself unhealthy".into();
+        let cause = "Its figures may be too low to show a drop. Save a new one on a healthy node \
+                     with `pinmem-cli check --json`.";
+        all.push(Finding::new(Warning, "baseline_unhealthy", message, cause));
+    }
+    for gpu in &report.devices {
+        let lasting = [failed(gpu), other_hardware(gpu, limits), narrow_slot(gpu)];
+        let lasting = lasting.into_iter().chain([uncorrectable_errors(gpu)]);
+        all.extend(lasting.flatten().map(|finding| finding.on(gpu)));
+    }
+    all.extend(not_together.map(|why| {
+        let message = format!("the GPUs work alone and fail together: {why}");
+        let cause = "The node may be short of memory, or of power under full load. Look for Xid \
+                     and AER lines in `sudo dmesg`.";
+        Finding::new(Error, "together_failed", message, cause)
+    }));
+    all.extend(alone(report, limits));
+    all.extend(together(report, limits));
+    all.sort_by_key(|finding| (finding.severity, finding.device));
+    all
+}
+
+/// The findings that measuring a GPU alone once more could clear, in the order of the GPUs.
+pub(super) fn alone(report: &Report, limits: &Limits) -> Vec<Finding> {
+    let mut all = Vec::new();
+    for gpu in report.devices.iter().filter(|gpu| gpu.error.is_none()) {
+        let Some(found) = gpu.alone else { continue };
+        let mut own = Vec::new();
+        for direction in Direction::BOTH {
+            let rate = Rate::new(found, direction, false);
+            let saved = limits.saved(gpu).and_then(|saved| saved.alone);
+            own.extend(
+                limits.min_bandwidth.and_then(|floor| {
+                    rate.below(Error, "bandwidth_low", floor, "the floor".into())
+                }),
+            );
+            own.extend(rate.below_baseline(saved, limits.tolerance));
+            own.extend(rate.below_siblings(report, gpu));
+        }
+        own.extend(used_links(gpu).flat_map(degraded).flatten());
+        own.extend(correctable_errors(gpu));
+        all.extend(own.into_iter().map(|finding| finding.on(gpu)));
+    }
+    all
+}
+
+/// The findings about all GPUs copying at once.
+pub(super) fn together(report: &Report, limits: &Limits) -> Vec<Finding> {
+    // Fewer GPUs each get more, so only runs with equally many can be compared.
+    let now = report.devices.iter().filter_map(|gpu| gpu.together).count();
+    let saved = limits.baseline.iter().flat_map(|saved| &saved.devices);
+    let comparable = saved.filter_map(|gpu| gpu.together).count() == now;
+    let mut all = Vec::new();
+    for gpu in &report.devices {
+        let Some((found, alone)) = gpu.together.zip(gpu.alone) else {
+            continue;
+        };
+        let saved = limits.saved(gpu).filter(|_| comparable);
+        for direction in Direction::BOTH {
+            let (rate, alone) = (Rate::new(found, direction, true), alone.of(direction));
+            let of = format!(
+                "{}% of its {} GB/s alone",
+                SHARED_SHARE * 100.0,
+                round(alone)
+            );
+            let own = [
+                rate.below_baseline(saved.and_then(|saved| saved.together), limits.tolerance),
+                rate.below_siblings(report, gpu),
+                rate.below(Info, "bandwidth_shared", alone * SHARED_SHARE, of),
+            ];
+            all.extend(own.into_iter().flatten().map(|finding| finding.on(gpu)));
+        }
+    }
+    all
+}
+
+/// One bandwidth of one GPU.
+#[derive(Clone, Copy)]
+struct Rate {
+    gb_per_s: f64,
+    direction: Direction,
+    together: bool,
+}
+
+impl Rate {
+    fn new(found: Bandwidth, direction: Direction, together: bool) -> Self {
+        Self {
+            gb_per_s: found.of(direction),
+            direction,
+            together,
+        }
+    }
+
+    /// A finding if it is under `limit`, of which `origin` says where it comes from.
+    fn below(
+        self,
+        severity: Severity,
+        id: &'static str,
+        limit: f64,
+        origin: String,
+    ) -> Option<Finding> {
+        let copies = match self.direction {
+            Direction::Up => "uploads",
+            Direction::Down => "downloads",
+        };
+        let (when, cause) = match self.together {
+            true => (" with all GPUs at once", SLOW_TOGETHER),
+            false => ("", SLOW_ALONE),
+        };
+        let (found, least) = round_apart(self.gb_per_s, limit);
+        let message = format!("{copies}{when} reach {found} GB/s, below {least} GB/s ({origin})");
+        let finding = Finding::new(severity, id, message, cause).with(self.gb_per_s, limit);
+        (self.gb_per_s < limit).then_some(finding)
+    }
+
+    fn below_baseline(self, saved: Option<Bandwidth>, tolerance: f64) -> Option<Finding> {
+        let saved = saved?.of(self.direction);
+        let origin = format!("the baseline's {} GB/s less {tolerance}%", round(saved));
+        self.below(
+            Error,
+            "bandwidth_dropped",
+            saved * (1.0 - tolerance / 100.0),
+            origin,
+        )
+    }
+
+    /// Siblings are the other GPUs of the same model.
+    fn below_siblings(self, report: &Report, gpu: &Gpu) -> Option<Finding> {
+        let others = report.devices.iter();
+        let rates: Vec<_> = others
+            .filter(|other| other.index != gpu.index && other.name == gpu.name)
+            .filter_map(|other| {
+                if self.together {
+                    other.together
+                } else {
+                    other.alone
+                }
+            })
+            .map(|rates| rates.of(self.direction))
+            .collect();
+        let usual = (!rates.is_empty()).then(|| median(&rates))?;
+        let origin = format!(
+            "{}% of its siblings' {} GB/s",
+            SIBLING_SHARE * 100.0,
+            round(usual)
+        );
+        self.below(Warning, "below_siblings", usual * SIBLING_SHARE, origin)
+    }
+}
+
+/// To two decimals, or more for a figure that would otherwise read as nothing.
+fn round(gb_per_s: f64) -> f64 {
+    let scale = if gb_per_s < 0.1 { 1e6 } else { 1e2 };
+    (gb_per_s * scale).round() / scale
+}
+
+/// Rounds a figure and its limit, with more decimals if they would otherwise read as equal.
+fn round_apart(figure: f64, limit: f64) -> (f64, f64) {
+    let finer = [1e3, 1e4, 1e6].map(|scale| {
+        let round = |value: f64| (value * scale).round() / scale;
+        (round(figure), round(limit))
+    });
+    let mut pairs = [(round(figure), round(limit))].into_iter().chain(finer);
+    pairs.find(|(a, b)| a != b).unwrap_or((figure, limit))
+}
+
+fn failed(gpu: &Gpu) -> Option<Finding> {
+    let cause = "Unless another program holds the GPU or its memory, the GPU or its driver is \
+                 faulty. Run `pinmem-cli probe`, and look for Xid lines in `sudo dmesg`.";
+    Some(Finding::new(Error, "gpu_failed", gpu.error.clone()?, cause))
+}
+
+fn other_hardware(gpu: &Gpu, limits: &Limits) -> Option<Finding> {
+    let (baseline, name) = (limits.baseline.as_ref()?, gpu.name.as_ref()?);
+    let message = match baseline.counterpart(gpu) {
+        None => "the baseline lacks it, so is from other hardware or from one --device".into(),
+        Some(saved) if saved.alone.is_none() => "the baseline's run could not measure it".into(),
+        Some(saved) if saved.name != gpu.name => format!(
+            "the baseline is from other hardware: {} there, and {name} here",
+            saved.name.as_deref().unwrap_or("an unnamed GPU")
+        ),
+        Some(saved) if saved.uuid != gpu.uuid => {
+            let message = "the baseline is from another GPU of the same model".into();
+            let cause = "It was saved on another node, or the card was replaced. The figures are \
+                         compared all the same.";
+            return Some(Finding::new(Info, "baseline_other_gpu", message, cause));
+        }
+        Some(_) => return None,
+    };
+    Some(Finding::new(
+        Error,
+        "baseline_mismatch",
+        message,
+        SAVE_AGAIN,
+    ))
+}
+
+/// The GPU's links, less any that its copies outran. Such a link is not the one that they use: a
+/// hypervisor made it up, or the GPU reaches memory another way, as on Grace.
+fn used_links(gpu: &Gpu) -> impl Iterator<Item = &Hop> {
+    let peak = gpu
+        .alone
+        .map_or(0.0, |b| b.h2d_gb_per_s.max(b.d2h_gb_per_s));
+    let hops = gpu.links.iter();
+    hops.filter(move |hop| hop.link.gb_per_s().is_none_or(|rate| peak <= rate))
+}
+
+fn degraded(hop: &Hop) -> [Option<Finding>; 2] {
+    let (link, id) = (hop.link, &hop.pci_bus_id);
+    let allows = |port: Option<u32>| match port {
+        Some(_) => "both ends allow",
+        None => "that device allows",
+    };
+    let (width, port) = (link.width, hop.port_max_width);
+    let most = link.max_width.min(port.unwrap_or(u32::MAX));
+    let narrow = (width < most).then(|| {
+        let message = format!(
+            "the link above {id} is x{width}, and {} x{most}",
+            allows(port)
+        );
+        Finding::new(Error, "link_narrow", message, LINK_DEGRADED).with(width, most)
+    });
+
+    let port = hop.port_max_generation;
+    let slow = link
+        .generation
+        .zip(link.max_generation)
+        .and_then(|(now, most)| {
+            let most = most.min(port.unwrap_or(u32::MAX));
+            // A new GPU in an older machine is common and healthy, and only the port tells it apart.
+            let severity = if port.is_some() { Error } else { Warning };
+            let message = format!(
+                "the link above {id} is PCIe {now} under load, and {} PCIe {most}",
+                allows(port)
+            );
+            (now < most).then(|| {
+                Finding::new(severity, "link_slow", message, LINK_DEGRADED).with(now, most)
+            })
+        });
+    [narrow, slow]
+}
+
+fn narrow_slot(gpu: &Gpu) -> Option<Finding> {
+    let own = used_links(gpu).find(|&hop| Some(hop) == gpu.own_link())?;
+    let (slot, card) = (own.port_max_width?, own.link.max_width);
+    let message = format!("its slot is x{slot}, and the GPU allows x{card}");
+    let cause = "The slot is wired with fewer lanes, or shares them. Move the card to a slot with \
+                 all its lanes.";
+    (slot < card).then(|| Finding::new(Warning, "slot_narrow", message, cause).with(slot, card))
+}
+
+fn uncorrectable_errors(gpu: &Gpu) -> Option<Finding> {
+    pcie_errors(Error, "uncorrectable", gpu.pcie_errors?.uncorrectable)
+}
+
+/// A sound link has a correctable error now and then, so they fail it only in every attempt.
+fn correctable_errors(gpu: &Gpu) -> Option<Finding> {
+    let always = gpu.attempts_with_errors == gpu.attempts;
+    let severity = if always { Error } else { Warning };
+    pcie_errors(severity, "correctable", gpu.pcie_errors?.correctable)
+}
+
+fn pcie_errors(severity: Severity, kind: &str, count: u64) -> Option<Finding> {
+    let message = format!("{kind} PCIe errors rose by {count} during the run, and should by 0");
+    let finding = Finding::new(severity, "pcie_errors", message, LINK_ERRORS);
+    (count > 0).then(|| finding.with(count as f64, 0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::report::check::PcieErrors;
+
+    fn both(gb_per_s: f64) -> Option<Bandwidth> {
+        Some(Bandwidth {
+            h2d_gb_per_s: gb_per_s,
+            d2h_gb_per_s: gb_per_s,
+        })
+    }
+
+    /// What is found on eight GPUs of 50 GB/s after `change`, against their own earlier report.
+    fn after(change: impl Fn(&mut [Gpu])) -> Vec<String> {
+        let gpu = |index| Gpu {
+            index,
+            name: Some("H200".into()),
+            alone: both(50.0),
+            together: both(45.0),
+            attempts: 3,
+            ..Gpu::default()
+        };
+        let mut report = Report {
+            healthy: true,
+            device_count: 8,
+            devices: (0..8).map(gpu).collect(),
+            ..Report::default()
+        };
+        let limits = Limits {
+            baseline: serde_json::from_value(serde_json::json!(report)).unwrap(),
+            tolerance: 15.0,
+            ..Limits::default()
+        };
+        change(&mut report.devices);
+        let line = |f: &Finding| format!("{:?} {} {}", f.severity, f.id, f.device.unwrap());
+        let mut lines: Vec<_> = all(&report, &limits, None, None).iter().map(line).collect();
+        lines.sort();
+        lines.dedup();
+        lines
+    }
+
+    #[test]
+    fn one_slow_gpu_of_eight_is_named_alone_or_together() {
+        assert!(after(|gpus| gpus[5].alone = both(42.6)).is_empty());
+        assert_eq!(
+            after(|gpus| gpus[5].alone = both(42.4)),
+            ["Error bandwidth_dropped 5"]
+        );
+        assert_eq!(
+            after(|gpus| gpus[5].alone = both(37.0)),
+            ["Error bandwidth_dropped 5", "Warning below_siblings 5"]
+        );
+        assert_eq!(
+            after(|gpus| gpus[2].together = both(24.0)),
+            [
+                "Error bandwidth_dropped 2",
+                "Info bandwidth_shared 2",
+                "Warning below_siblings 2"
+            ]
+        );
+    }
+
+    #[test]
+    fn a_figure_just_below_its_limit_reads_as_below_it() {
+        assert_eq!(round_apart(37.126, 40.0), (37.13, 40.0));
+        assert_eq!(round_apart(39.9971, 40.0), (39.997, 40.0));
+        assert_eq!(round_apart(39.9999999, 40.0), (39.9999999, 40.0));
+    }
+
+    #[test]
+    fn another_model_is_neither_a_sibling_nor_held_to_the_baseline() {
+        let found = after(|gpus| {
+            (gpus[1].name, gpus[1].alone) = (Some("T4".into()), both(12.0));
+            gpus[1].together = both(12.0);
+        });
+        assert_eq!(found, ["Error baseline_mismatch 1"]);
+    }
+
+    #[test]
+    fn correctable_errors_fail_only_when_they_keep_coming() {
+        for (correctable, uncorrectable, attempts, expected) in [
+            (1, 0, 1, "Warning pcie_errors 0"),
+            (9, 0, 3, "Error pcie_errors 0"),
+            (0, 1, 0, "Error pcie_errors 0"),
+        ] {
+            let found = after(|gpus| {
+                gpus[0].attempts_with_errors = attempts;
+                gpus[0].pcie_errors = Some(PcieErrors {
+                    correctable,
+                    uncorrectable,
+                });
+            });
+            assert_eq!(found, [expected]);
+        }
+    }
+}

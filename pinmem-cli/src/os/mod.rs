@@ -1,0 +1,8 @@
+//! What the program needs from the operating system. It knows no CUDA.
+
+pub(crate) mod limits;
+pub(crate) mod pcie;
+#[cfg_attr(windows, path = "process_windows.rs")]
+pub(crate) mod process;
+pub(crate) mod run;
+pub(crate) mod system;
