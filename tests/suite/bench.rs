@@ -10,6 +10,9 @@ use crate::cli::expect;
 use crate::support::{cli, on_gpu, simulated_cli};
 
 mod bandwidth_test;
+mod batch;
+mod load;
+mod selection;
 
 /// Runs the command, expects this exit code, and gives its standard output and error.
 #[track_caller]
@@ -20,6 +23,11 @@ fn run(command: &mut Command, args: &str, code: i32) -> (String, String) {
 #[track_caller]
 fn json(mut command: Command, args: &str, code: i32) -> Value {
     serde_json::from_str(&run(command.arg("--json"), args, code).0).unwrap()
+}
+
+/// The CLI on a simulated GPU with so many KiB free, after the 526 MiB that its context takes.
+fn small_gpu(free: usize, settings: &str) -> Command {
+    simulated_cli(&format!("memory={}K,{settings}", (526 << 10) + free))
 }
 
 fn list<'a>(report: &'a Value, key: &str) -> &'a [Value] {
@@ -64,6 +72,7 @@ fn every_suite_gives_its_ids_with_medians_of_raw_samples() {
             "pin/pinmem pin/cuMemHostAlloc pin/cudaHostAlloc pin/small-pages pin/register",
         ),
         ("ms", "pin/release/pinmem pin/release/cuMemHostAlloc"),
+        ("ms", "pin/stall/pinmem pin/stall/pieces"),
         ("ns", "pool/pinmem"),
         ("x", "pool/overhead"),
     ] {
@@ -212,12 +221,57 @@ fn missing_features_are_skipped_with_a_reason() {
     command.env("TMPDIR", "/no/such/folder");
     let report = json(command, "bench copy pin stage --size 1", 0);
     let expected = "copy/*/managed copy/*/registered copy/*/zero-copy pin/cudaHostAlloc \
-                    pin/register pin/small-pages stage/file stage/gather";
+                    pin/register pin/small-pages pin/stall/pieces stage/file stage/gather";
     assert_eq!(ids(&report, "skipped"), expected.split(' ').collect());
     assert_eq!(result(&report, "stage/d2h")["bytes"], 1);
 
     let report = json(simulated_cli("uva=0"), "bench copy pin stage --size 4K", 0);
     assert!(ids(&report, "results").contains("copy/d2h/zero-copy"));
+}
+
+#[test]
+fn registration_that_is_claimed_and_refused_is_skipped_like_none() {
+    for code in [801, 800, 304] {
+        let command = simulated_cli(&format!("fail=cuMemHostRegister:{code}"));
+        let report = json(command, "bench copy pin stage --size 4K", 0);
+        let expected = [
+            "copy/*/registered",
+            "pin/register",
+            "pin/small-pages",
+            "pin/stall/pieces",
+        ];
+        assert_eq!(ids(&report, "skipped"), expected.into());
+        let reason = report["skipped"][0]["reason"].as_str().unwrap();
+        assert!(reason.contains(&code.to_string()), "{reason}");
+        for id in ["copy/h2d/write-combined", "pin/pinmem", "stage/h2d"] {
+            result(&report, id);
+        }
+    }
+    // Any other failure to register is a fault.
+    let command = simulated_cli("fail=cuMemHostRegister:999");
+    json(command, "bench pin --size 4K", 1);
+}
+
+#[test]
+fn stalls_can_be_measured_alone() {
+    let both = ["pin/stall/pieces", "pin/stall/pinmem"];
+    let report = json(cli(), "bench stall --size 33M --max-pinned 34M", 0);
+    assert_eq!(ids(&report, "results"), both.into());
+    assert_eq!(ids(&report, "ratios"), ["pin/stall/pieces"].into());
+    let (text, _) = run(&mut cli(), "bench stall pin --size 4K", 0);
+    assert_eq!(text.matches("Worst stall").count(), 1, "{text}");
+
+    let settings = "fail=cuLaunchKernel@2";
+    let report = json(simulated_cli(settings), "bench stall --size 4K", 1);
+    let failure = report["failures"][0].as_str().unwrap();
+    assert!(
+        failure.contains("pin/stall/pinmem: cuLaunchKernel"),
+        "{failure}"
+    );
+
+    let command = simulated_cli("fail=cuModuleLoadDataEx:218");
+    let report = json(command, "bench stall --size 4K", 0);
+    assert_eq!(ids(&report, "skipped"), both.into());
 }
 
 #[test]
@@ -282,6 +336,28 @@ fn a_fault_midway_keeps_the_other_results() {
         .iter()
         .map(|r| r["device"].as_u64().unwrap());
     assert_eq!(devices.collect::<BTreeSet<_>>(), [0, 2].into());
+}
+
+#[test]
+fn a_gpu_that_crashes_or_hangs_does_not_hide_those_after_it() {
+    for (fault, step) in [
+        ("crash=cuDevicePrimaryCtxRetain@6", "opening GPU 5 crashed"),
+        ("hang=cuDevicePrimaryCtxRetain@6", "opening GPU 5 hung"),
+    ] {
+        let command = simulated_cli(&format!("gpus=8,{fault}"));
+        let report = json(command, "bench stage --size 4K --device all --timeout 5", 1);
+        let results = list(&report, "results").iter();
+        let devices: BTreeSet<_> = results.map(|r| r["device"].as_u64().unwrap()).collect();
+        assert_eq!(devices, [0, 1, 2, 3, 4, 6, 7].into());
+        let failures = list(&report, "failures");
+        assert!(failures.len() == 1 && failures[0].as_str().unwrap().contains(step));
+    }
+    let mut command = simulated_cli("gpus=2,crash=cuDevicePrimaryCtxRetain");
+    let (_, error) = run(&mut command, "bench --size 4K --device all", 3);
+    assert!(
+        error.contains("GPU 0") && error.contains("GPU 1"),
+        "{error}"
+    );
 }
 
 #[test]
@@ -354,7 +430,7 @@ fn a_device_name_stays_text_and_csv_has_a_row_for_each_result() {
         "id,device,bytes,threads,unit,median,spread,samples"
     );
     assert!(
-        rows.len() == 11 && rows[3].starts_with("pin/cuMemHostAlloc,0,4096,1,ms,"),
+        rows.len() == 13 && rows[3].starts_with("pin/cuMemHostAlloc,0,4096,1,ms,"),
         "{csv}"
     );
 }

@@ -5,8 +5,8 @@ use std::{borrow::Borrow, io::Read, iter, ptr};
 
 use bytemuck::{Pod, Zeroable};
 use pinmem::{
-    AllocFlags, AllocOptions, Api, ErrorKind, HugePages, MemoryKind, Method, Origin, PinnedBuffer,
-    PinnedMemory, WriteCombinedBuffer,
+    AllocFlags, AllocOptions, Api, Arena, ErrorKind, HugePages, MemoryKind, Method, Origin,
+    PinnedBuffer, PinnedMemory, Pool, Registered, Stager, WriteCombinedBuffer,
 };
 
 use crate::support::{Rig, assert_same, check, pattern, refused};
@@ -442,6 +442,72 @@ fn the_defaults_fit_a_gpu_that_cannot_map_or_register() {
         unsupported,
         "register",
     );
+}
+
+/// Checks that the default pins through `cuMemHostAlloc` at every size and by every route.
+fn every_default_is_allocated_by_the_driver(rig: &Rig) {
+    let (device, pool) = (&rig.device, Pool::new(&rig.device));
+    for len in [9 * MIB, 64, MIB, 2 * MIB] {
+        let data = pattern(len, 4);
+        let mut lease = pool.lease::<u8>(len).unwrap();
+        lease.copy_from_slice(&data);
+        for host in [rig.pinned(&data), lease] {
+            assert_eq!(host.origin(), Some(Origin::Allocated(Api::Driver)));
+            assert_eq!(host.device_address(device).unwrap(), host.as_ptr() as u64);
+            assert_same(&host, &data);
+        }
+        let mut arena = Arena::new(device, len).unwrap();
+        let link = arena.alloc(7u8).unwrap();
+        let on_host = ptr::from_ref(arena.get(link).unwrap());
+        assert_eq!(link.address(), on_host as u64);
+
+        let mut gpu = rig.gpu(len);
+        let mut stager = Stager::new(device);
+        stager.upload(&rig.stream, &data, &mut gpu).unwrap();
+        assert_same(&gpu.to_vec().unwrap(), &data);
+    }
+}
+
+#[test]
+fn the_default_keeps_its_host_address_where_registered_memory_does_not() {
+    let rig = Rig::simulated("host-pointer=0");
+    every_default_is_allocated_by_the_driver(&rig);
+    assert_eq!(rig.sim().calls("cuMemHostRegister"), 0);
+
+    let new = AllocOptions::new;
+    for tuned in [
+        new().method(Method::Pages),
+        new().huge_pages(HugePages::Off),
+    ] {
+        let host = tuned.zeroed::<u8>(&rig.device, 2 * MIB).unwrap();
+        assert_eq!(host.origin(), Some(Origin::Pages));
+    }
+    // Without unified addressing no method gives the host's address, so the fastest is used.
+    let rig = Rig::simulated("uva=0");
+    assert_eq!(rig.host::<u8>(2 * MIB).origin(), Some(Origin::Pages));
+}
+
+#[test]
+fn the_default_asks_only_once_of_a_gpu_that_refuses_the_registration_it_claims() {
+    for code in [801, 800, 304] {
+        let rig = Rig::simulated(&format!("fail=cuMemHostRegister:{code}"));
+        every_default_is_allocated_by_the_driver(&rig);
+        assert_eq!(rig.sim().calls("cuMemHostRegister"), 1);
+
+        // What only registration can give is refused, with the way out.
+        let (device, new) = (&rig.device, AllocOptions::new);
+        for tuned in [
+            new().method(Method::Pages),
+            new().huge_pages(HugePages::Off),
+        ] {
+            let error = tuned.zeroed::<u8>(device, 1).unwrap_err();
+            assert_eq!(error.code(), Some(code));
+            assert!(error.to_string().contains("at their defaults"), "{error}");
+        }
+        let rejected = Registered::new(device, vec![1u8; 64]).unwrap_err();
+        assert_eq!(rejected.error().code(), Some(code));
+        assert!(rejected.to_string().contains("PinnedBuffer"), "{rejected}");
+    }
 }
 
 #[test]

@@ -15,6 +15,9 @@ use serde_json::Value;
 
 use crate::support::{cli, eventually, output, simulated_cli};
 
+mod limits;
+mod released;
+
 /// The exit code, standard output and standard error.
 #[track_caller]
 fn run(command: &mut Command) -> (i32, String, String) {

@@ -14,12 +14,16 @@ use serde_json::Value;
 use crate::support::output;
 
 /// Each example, and what it says when copies go wrong. Those on an arena copy nothing.
-const EXAMPLES: [(&str, Option<&str>); 6] = [
+const EXAMPLES: [(&str, Option<&str>); 10] = [
+    ("checkpoint_loader", Some("differs from the file's")),
     ("cudarc_loader", Some("the kernel saw the wrong batches")),
     ("file_to_gpu", Some("differ from the file's")),
+    ("kv_offload", Some("got the wrong cache back")),
+    ("large_tier", Some("differs from the original")),
     ("linked_list", None),
     ("mapped_weights", Some("differs from the file's")),
     ("pipeline", Some("came back wrong")),
+    ("server", Some("a body came back wrong")),
     ("shared_tree", None),
 ];
 
@@ -118,7 +122,12 @@ fn each_verifies_its_result() {
 #[test]
 fn each_that_copies_notices_a_wrong_byte() {
     for (name, complaint) in EXAMPLES {
-        let outcome = run(name, "corrupt=1", None);
+        // A wrong byte in the table of the copy kernel would be a wild address, not wrong data.
+        let settings = match name {
+            "kv_offload" => "corrupt=1,fail=cuModuleLoadData:221",
+            _ => "corrupt=1",
+        };
+        let outcome = run(name, settings, None);
         let expected = match (&outcome, complaint) {
             (Err(report), Some(words)) => report.contains(words),
             (Ok(_), None) => true,

@@ -8,11 +8,14 @@ mod decoys;
 mod drops;
 mod everything;
 mod fork;
-mod intercept;
+pub mod intercept;
 mod last_error;
 mod limits;
 mod mapped_files;
+mod memory_check;
 mod os_calls;
+mod pages;
+mod statuses;
 mod workloads;
 
 use std::{

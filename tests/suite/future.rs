@@ -17,7 +17,7 @@ use crate::support::{Machine, Rig, assert_same, eventually, pattern, race_size, 
 
 /// A task that counts how often it is woken.
 #[derive(Default)]
-struct Task(AtomicUsize);
+pub struct Task(AtomicUsize);
 
 impl Wake for Task {
     fn wake(self: Arc<Self>) {
@@ -26,17 +26,17 @@ impl Wake for Task {
 }
 
 impl Task {
-    fn poll<F: Future + Unpin>(self: &Arc<Self>, future: &mut F) -> Poll<F::Output> {
+    pub fn poll<F: Future + Unpin>(self: &Arc<Self>, future: &mut F) -> Poll<F::Output> {
         Pin::new(future).poll(&mut Context::from_waker(&Waker::from(self.clone())))
     }
 
-    fn wakes(&self) -> usize {
+    pub fn wakes(&self) -> usize {
         self.0.load(SeqCst)
     }
 }
 
 /// Polls only when woken, so a lost wake-up fails the test. Gives the number of polls too.
-fn block_on<F: IntoFuture>(future: F) -> (F::Output, usize) {
+pub fn block_on<F: IntoFuture>(future: F) -> (F::Output, usize) {
     let (task, mut future, mut polls) = (Arc::<Task>::default(), pin!(future.into_future()), 0);
     loop {
         polls += 1;

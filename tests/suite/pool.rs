@@ -3,7 +3,8 @@
 use std::{sync::mpsc, thread, time::Duration};
 
 use pinmem::{
-    AllocOptions, Api, ErrorKind, Method, Origin, Part, PinnedMemory, Pool, PoolOptions, PoolStats,
+    AllocOptions, Api, ErrorKind, Method, Origin, Part, PinnedBuffer, PinnedMemory, Pool,
+    PoolOptions, PoolStats,
 };
 
 use crate::{
@@ -15,7 +16,7 @@ const MIB: usize = 1 << 20;
 const FOREVER: Duration = Duration::MAX;
 
 /// A pool of exactly one slab.
-fn fixed(rig: &Rig, bytes: usize, timeout: Duration) -> Pool {
+pub fn fixed(rig: &Rig, bytes: usize, timeout: Duration) -> Pool {
     let options = PoolOptions::new().max_bytes(bytes).reserve(bytes);
     options.wait_timeout(timeout).build(&rig.device).unwrap()
 }
@@ -275,8 +276,8 @@ fn a_detached_lease_does_not_block_and_is_not_reused_early() {
     assert_same(&gpu.wait().unwrap().to_vec().unwrap(), &data);
 }
 
-#[test]
-fn a_waiter_gets_a_detached_block_only_after_its_copy() {
+/// Detaches a pool's only block during its upload, and overwrites what `lease_again` then gets.
+pub fn reuse_a_detached_block(lease_again: impl FnOnce(&Pool, usize) -> PinnedBuffer<u8>) {
     let rig = Rig::new();
     let data = pattern(race_size(), 2);
     let (pool, gpu) = (fixed(&rig, data.len(), FOREVER), rig.gpu(data.len()));
@@ -285,8 +286,13 @@ fn a_waiter_gets_a_detached_block_only_after_its_copy() {
     rig.delay(&rig.stream);
     let (lease, gpu) = rig.stream.upload(lease, gpu).unwrap().split();
     lease.detach();
-    wipe(&mut pool.lease(data.len()).unwrap());
+    wipe(&mut lease_again(&pool, data.len()));
     assert_same(&gpu.wait().unwrap().to_vec().unwrap(), &data);
+}
+
+#[test]
+fn a_waiter_gets_a_detached_block_only_after_its_copy() {
+    reuse_a_detached_block(|pool, len| pool.lease(len).unwrap());
 }
 
 #[test]
@@ -397,4 +403,17 @@ fn a_waiter_hears_of_a_dead_context() {
     lease.detach();
     rig.sim().kill_contexts(700);
     refused(pool.lease::<u8>(MIB), ErrorKind::ContextLost, "700");
+}
+
+#[test]
+fn rising_sizes_hold_at_most_three_times_the_largest_and_256_mib() {
+    let rig = Rig::new();
+    let pool = Pool::new(&rig.device);
+    for mib in 1..=96 {
+        pool.lease::<u8>(mib * MIB).unwrap()[mib * MIB - 1] = 1;
+        assert!(pool.stats().peak_held <= (3 * mib + 256) * MIB, "at {mib}");
+    }
+    if let Some(sim) = rig.machine.simulator() {
+        assert_eq!(sim.pinned_bytes(), pool.stats().held as u64);
+    }
 }

@@ -14,7 +14,7 @@ use pinmem::{
 use crate::support::{Machine, Rig, assert_same, pattern, race_size, wipe};
 
 /// `data`, on the GPU and in pinned memory, and an empty buffer on each side.
-struct Race {
+struct Buffers {
     data: Vec<u8>,
     full_gpu: DeviceBuffer<u8>,
     full_host: PinnedBuffer<u8>,
@@ -22,7 +22,7 @@ struct Race {
     host: PinnedBuffer<u8>,
 }
 
-impl Race {
+impl Buffers {
     fn new(rig: &Rig) -> Self {
         let data = pattern(race_size(), 1);
         let full_host = rig.pinned(&data);
@@ -46,68 +46,75 @@ fn assert_arrived(device: &Device, gpu: &DeviceBuffer<u8>, data: &[u8]) {
 #[test]
 fn an_owned_transfer_gives_nothing_back_early() {
     let rig = Rig::new();
-    let race = Race::new(&rig);
+    let buffers = Buffers::new(&rig);
     rig.delay(&rig.stream);
     let (_gpu, host) = rig
         .stream
-        .download(race.full_gpu, race.host)
+        .download(buffers.full_gpu, buffers.host)
         .unwrap()
         .wait()
         .unwrap();
-    assert_same(&host, &race.data);
+    assert_same(&host, &buffers.data);
 
     rig.delay(&rig.stream);
-    let (mut host, gpu) = rig.stream.upload(host, race.gpu).unwrap().wait().unwrap();
+    let (mut host, gpu) = rig
+        .stream
+        .upload(host, buffers.gpu)
+        .unwrap()
+        .wait()
+        .unwrap();
     wipe(&mut host);
-    assert_arrived(&rig.device, &gpu, &race.data);
+    assert_arrived(&rig.device, &gpu, &buffers.data);
 }
 
 #[test]
 fn a_blocking_copy_has_ended_when_it_returns() {
     let rig = Rig::new();
-    let mut race = Race::new(&rig);
+    let mut buffers = Buffers::new(&rig);
     rig.delay(&rig.stream);
     rig.stream
-        .download_blocking(&race.full_gpu, &mut race.host[..])
+        .download_blocking(&buffers.full_gpu, &mut buffers.host[..])
         .unwrap();
-    assert_same(&race.host, &race.data);
+    assert_same(&buffers.host, &buffers.data);
 
     rig.delay(&rig.stream);
     rig.stream
-        .upload_blocking(&race.host[..], &mut race.gpu)
+        .upload_blocking(&buffers.host[..], &mut buffers.gpu)
         .unwrap();
-    wipe(&mut race.host);
-    assert_arrived(&rig.device, &race.gpu, &race.data);
+    wipe(&mut buffers.host);
+    assert_arrived(&rig.device, &buffers.gpu, &buffers.data);
 }
 
 #[test]
 fn a_new_device_buffer_is_ready_for_any_stream() {
     let rig = Rig::new();
-    let mut race = Race::new(&rig);
-    let filled = rig.uploaded(&race.full_host);
-    wipe(&mut race.full_host);
+    let mut buffers = Buffers::new(&rig);
+    let filled = rig.uploaded(&buffers.full_host);
+    wipe(&mut buffers.full_host);
     rig.stream
-        .download_blocking(&filled, &mut race.host)
+        .download_blocking(&filled, &mut buffers.host)
         .unwrap();
-    assert_same(&race.host, &race.data);
+    assert_same(&buffers.host, &buffers.data);
 
     // A fill that was still queued would land on top of the upload.
-    let mut zeroed = rig.gpu(race.data.len());
-    rig.stream.upload_blocking(&race.host, &mut zeroed).unwrap();
-    assert_arrived(&rig.device, &zeroed, &race.data);
+    let mut zeroed = rig.gpu(buffers.data.len());
+    rig.stream
+        .upload_blocking(&buffers.host, &mut zeroed)
+        .unwrap();
+    assert_arrived(&rig.device, &zeroed, &buffers.data);
 }
 
 #[test]
 fn a_scope_waits_however_it_ends() {
     // A forgotten transfer leaks its event.
     let rig = Rig::on(Machine::new().allow_leaks());
-    let mut race = Race::new(&rig);
+    let mut buffers = Buffers::new(&rig);
     for ending in ["drop", "forget", "error", "panic"] {
-        wipe(&mut race.host);
+        wipe(&mut buffers.host);
         rig.delay(&rig.stream);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             rig.stream.scope(|s| {
-                let transfer = s.download(&race.full_gpu, &mut race.host)?;
+                let transfer = s.download(&buffers.full_gpu, &mut buffers.host)?;
                 match ending {
                     "drop" => drop(transfer),
                     "forget" => mem::forget(transfer),
@@ -117,7 +124,7 @@ fn a_scope_waits_however_it_ends() {
                 Ok(())
             })
         }));
-        assert_same(&race.host, &race.data);
+        assert_same(&buffers.host, &buffers.data);
         let expected = (ending != "panic").then_some(ending != "error");
         assert_eq!(outcome.ok().map(|result| result.is_ok()), expected);
     }
@@ -126,43 +133,46 @@ fn a_scope_waits_however_it_ends() {
 #[test]
 fn a_scope_waits_for_its_last_copy_and_for_those_before_a_refused_one() {
     let rig = Rig::new();
-    let mut race = Race::new(&rig);
-    let (middle, mut short) = (race.data.len() / 2, [0]);
-    let (front, back) = race.host.split_at_mut(middle);
+    let mut buffers = Buffers::new(&rig);
+    let (middle, mut short) = (buffers.data.len() / 2, [0]);
+    let (front, back) = buffers.host.split_at_mut(middle);
     let result = rig.stream.scope(|s| {
-        s.download(race.full_gpu.slice(..middle)?, front)?.wait()?;
+        s.download(buffers.full_gpu.slice(..middle)?, front)?
+            .wait()?;
         rig.delay(s.stream());
-        s.download(race.full_gpu.slice(middle..)?, back)?;
-        s.download(&race.full_gpu, &mut short).map(drop)
+        s.download(buffers.full_gpu.slice(middle..)?, back)?;
+        s.download(&buffers.full_gpu, &mut short).map(drop)
     });
-    assert_same(&race.host[middle..], &race.data[middle..]);
+    assert_same(&buffers.host[middle..], &buffers.data[middle..]);
     assert!(result.is_err());
 }
 
 #[test]
 fn waiting_in_a_scope_hands_a_borrow_back_for_reuse() {
     let rig = Rig::new();
-    let mut race = Race::new(&rig);
+    let mut buffers = Buffers::new(&rig);
     rig.delay(&rig.stream);
     let scoped = rig.stream.scope(|s| {
-        let (_, host) = s.download(&race.full_gpu, &mut race.host)?.wait()?;
-        assert_same(host, &race.data);
+        let (_, host) = s.download(&buffers.full_gpu, &mut buffers.host)?.wait()?;
+        assert_same(host, &buffers.data);
         rig.delay(s.stream());
-        s.upload(host, &mut race.gpu).map(drop)
+        s.upload(host, &mut buffers.gpu).map(drop)
     });
     scoped.unwrap();
-    wipe(&mut race.host);
-    assert_arrived(&rig.device, &race.gpu, &race.data);
+    wipe(&mut buffers.host);
+    assert_arrived(&rig.device, &buffers.gpu, &buffers.data);
 }
 
 #[test]
 fn dropping_a_transfer_waits_even_in_a_panic() {
     let rig = Rig::new();
-    let race = Race::new(&rig);
-    let mut host = Arc::new(race.full_host);
+    let buffers = Buffers::new(&rig);
+    let mut host = Arc::new(buffers.full_host);
     for panics in [false, true] {
-        Arc::get_mut(&mut host).unwrap().copy_from_slice(&race.data);
-        let gpu = rig.gpu(race.data.len());
+        Arc::get_mut(&mut host)
+            .unwrap()
+            .copy_from_slice(&buffers.data);
+        let gpu = rig.gpu(buffers.data.len());
         rig.delay(&rig.stream);
         // Only the source's half is dropped, since freeing memory would wait by itself.
         let (source, gpu) = rig.stream.upload(host.clone(), gpu).unwrap().split();
@@ -172,48 +182,58 @@ fn dropping_a_transfer_waits_even_in_a_panic() {
         }));
         wipe(Arc::get_mut(&mut host).unwrap());
         assert_eq!(outcome.is_err(), panics);
-        assert_same(&gpu.wait().unwrap().to_vec().unwrap(), &race.data);
+        assert_same(&gpu.wait().unwrap().to_vec().unwrap(), &buffers.data);
     }
 }
 
 #[test]
 fn a_chain_is_ordered_across_streams() {
     let rig = Rig::new();
-    let race = Race::new(&rig);
+    let buffers = Buffers::new(&rig);
     let (second, third) = (rig.new_stream(), rig.new_stream());
-    let zeros = rig.host(race.data.len());
+    let zeros = rig.host(buffers.data.len());
     rig.delay(&rig.stream);
-    let (_source, gpu) = rig.stream.upload(race.full_host, race.gpu).unwrap().split();
+    let (_source, gpu) = rig
+        .stream
+        .upload(buffers.full_host, buffers.gpu)
+        .unwrap()
+        .split();
     // A read after a write, and then a write after that read.
     let (gpu, host) = second
-        .download(Part::new(gpu, ..), race.host)
+        .download(Part::new(gpu, ..), buffers.host)
         .unwrap()
         .split();
     let _overwritten = third.upload(zeros, gpu).unwrap().wait().unwrap();
-    assert_same(&host.wait().unwrap(), &race.data);
+    assert_same(&host.wait().unwrap(), &buffers.data);
 }
 
 #[test]
 fn a_chain_is_ordered_across_nested_scopes() {
-    fn relay<'a>(up: &Scope<'a, '_>, down: &Stream, race: &'a mut Race) -> pinmem::Result<()> {
-        let (_, gpu) = up.upload(&race.full_host, &mut race.gpu)?.split();
-        down.scope(|s| s.download(gpu, &mut race.host).map(drop))?;
-        assert_same(&race.host, &race.data);
+    fn relay<'a>(
+        up: &Scope<'a, '_>,
+        down: &Stream,
+        buffers: &'a mut Buffers,
+    ) -> pinmem::Result<()> {
+        let (_, gpu) = up.upload(&buffers.full_host, &mut buffers.gpu)?.split();
+        down.scope(|s| s.download(gpu, &mut buffers.host).map(drop))?;
+        assert_same(&buffers.host, &buffers.data);
         Ok(())
     }
     let rig = Rig::new();
-    let (mut race, down) = (Race::new(&rig), rig.new_stream());
+    let (mut buffers, down) = (Buffers::new(&rig), rig.new_stream());
     rig.delay(&rig.stream);
-    let race = &mut race;
-    rig.stream.scope(move |up| relay(up, &down, race)).unwrap();
+    let buffers = &mut buffers;
+    rig.stream
+        .scope(move |up| relay(up, &down, buffers))
+        .unwrap();
 }
 
 #[test]
 fn an_event_orders_one_stream_after_another() {
     let rig = Rig::new();
-    let (race, other) = (Race::new(&rig), rig.new_stream());
+    let (buffers, other) = (Buffers::new(&rig), rig.new_stream());
     rig.delay(&rig.stream);
-    let upload = rig.stream.upload(race.full_host, race.gpu).unwrap();
+    let upload = rig.stream.upload(buffers.full_host, buffers.gpu).unwrap();
     other.wait_event(&rig.stream.record().unwrap()).unwrap();
     other.synchronize().unwrap();
     assert!(upload.is_done().unwrap());
@@ -222,17 +242,20 @@ fn an_event_orders_one_stream_after_another() {
 #[test]
 fn both_directions_run_at_once() {
     let rig = Rig::new();
-    let (mut race, down) = (Race::new(&rig), rig.new_stream());
+    let (mut buffers, down) = (Buffers::new(&rig), rig.new_stream());
     rig.delay(&rig.stream);
     rig.delay(&down);
     let both = rig.stream.scope(|up| {
-        up.upload(&race.full_host, &mut race.gpu)?;
-        down.scope(|down| down.download(&race.full_gpu, &mut race.host).map(drop))
+        up.upload(&buffers.full_host, &mut buffers.gpu)?;
+        down.scope(|down| {
+            down.download(&buffers.full_gpu, &mut buffers.host)
+                .map(drop)
+        })
     });
     both.unwrap();
-    wipe(&mut race.full_host);
-    assert_same(&race.host, &race.data);
-    assert_arrived(&rig.device, &race.gpu, &race.data);
+    wipe(&mut buffers.full_host);
+    assert_same(&buffers.host, &buffers.data);
+    assert_arrived(&rig.device, &buffers.gpu, &buffers.data);
 }
 
 #[test]

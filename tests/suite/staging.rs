@@ -1,5 +1,10 @@
 //! Staged transfers of ordinary memory, files, readers and writers.
 
+mod direct;
+mod loaded;
+mod plan;
+pub mod resume;
+
 use std::{
     fs::File,
     io::{self, Read, Seek, Write},
@@ -188,7 +193,7 @@ fn staging_follows_the_stream_and_has_ended_on_return() {
 /// A second handle to the memory, as another library on the same stream would have.
 #[allow(unsafe_code)]
 fn alias(gpu: &DeviceBuffer<u8>) -> DeviceBuffer<u8> {
-    // SAFETY: the one caller drops it before `gpu`, and uses both on one stream.
+    // SAFETY: each caller drops it before `gpu`, and uses both on one stream.
     unsafe { DeviceBuffer::adopt(gpu.device(), gpu.address(), gpu.len()) }.unwrap()
 }
 
@@ -327,6 +332,11 @@ fn bad_options_and_lengths_are_refused() {
         stager.upload_gathered(&rig.stream, &[[1u8; 2]; 2], &mut gpu),
         mismatch,
         "has 4 elements",
+    );
+    refused(
+        stager.upload_gathered(&rig.stream, std::iter::repeat(&[1u8]), &mut gpu),
+        invalid,
+        "too many pieces",
     );
     assert_eq!(gpu.to_vec().unwrap(), [0; 3]);
 }

@@ -7,7 +7,7 @@ use pinmem::{AllocOptions, DeviceBuffer, ErrorKind, Method, PinnedBuffer, Stager
 
 use super::{
     KIB, MIB,
-    everything::{Everything, Releaser, settle},
+    everything::{Everything, Releaser, finish_and_release},
     limit_time,
     workloads::{ALL, Bench},
 };
@@ -72,7 +72,7 @@ fn nothing_ruins_another_threads_capture() {
             assert_eq!(status!(cu.cuMemHostAlloc(&mut null_mut(), 4 * MIB, 0)), 900);
         });
         assert_eq!(control, 901, "a raw allocation should ruin the capture");
-        settle(machine);
+        finish_and_release(machine);
     });
 }
 
@@ -107,6 +107,9 @@ fn a_capturing_stream_refuses_work_and_hands_the_buffers_back() {
             let mut stager = Stager::new(&device);
             refuse(stager.upload(&stream, &data, &mut gpu));
             refuse(stager.download_writer(&stream, &gpu, Vec::new()));
+            let mut plan = pinmem::StagingPlan::new();
+            plan.upload(&data, &mut gpu);
+            refuse(stager.run(&stream, plan));
             // The capturing thread itself may pin and unpin.
             drop(PinnedBuffer::<u8>::zeroed(&device, 4 * MIB).unwrap());
             ends = Some((host, gpu));

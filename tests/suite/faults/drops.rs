@@ -7,7 +7,7 @@ use pinmem::{Device, ErrorKind, PinnedBuffer, RegisterOptions};
 
 use super::{
     KIB,
-    everything::{Everything, settle},
+    everything::{Everything, finish_and_release},
     expect_silence, limit_time,
 };
 use crate::support::{Machine, open, refused, subprocess};
@@ -52,7 +52,7 @@ fn thread_locals_release_everything() {
                 assert!(!info.is_pinned(), "{address:#x} is still pinned");
             }
         }
-        settle(&machine);
+        finish_and_release(&machine);
     });
 }
 
@@ -65,12 +65,12 @@ fn exit_handlers_drop_everything_before_and_after_cuda_shuts_down() {
     }
     extern "C" fn after_shutdown() {
         let machine = MACHINE.lock().unwrap().take().unwrap();
-        settle(&machine);
+        finish_and_release(&machine);
         if let Some(sim) = machine.simulator() {
             sim.fail(Fault::any().code(4));
         }
         drop(LEFT.lock().unwrap().pop().unwrap());
-        settle(&machine);
+        finish_and_release(&machine);
         drop(machine);
         println!("all dropped");
     }
@@ -122,7 +122,7 @@ fn reset_and_reuse(settings: &str) {
         refused(old.stream.synchronize(), ErrorKind::ContextLost, "");
         if !reopen_first {
             drop((old, old_range));
-            settle(&machine);
+            finish_and_release(&machine);
             assert_eq!(held(), []);
             continue;
         }
@@ -143,7 +143,7 @@ fn reset_and_reuse(settings: &str) {
 
         let before = held();
         drop((old, old_range));
-        settle(&machine);
+        finish_and_release(&machine);
         assert_eq!(
             held(),
             before,
@@ -151,7 +151,7 @@ fn reset_and_reuse(settings: &str) {
         );
         new.check();
         drop((new, new_range));
-        settle(&machine);
+        finish_and_release(&machine);
         assert_eq!(held(), []);
     }
 }

@@ -144,6 +144,14 @@ impl Releaser {
 
     /// Returns once every transfer that was finished and detached by now has been dealt with.
     pub fn catch_up(&self) {
+        // The thread polls each stream when it is due, which is within 2 ms, and in no order that a
+        // test can rely on. So one round starts after that time, and a second shows that it is over.
+        std::thread::sleep(std::time::Duration::from_millis(2));
+        self.await_a_round();
+        self.await_a_round();
+    }
+
+    fn await_a_round(&self) {
         let loan = self.stream.lend(self.buffer.clone(), |_| Ok(())).unwrap();
         self.machine.sim().finish();
         loan.detach();
@@ -154,7 +162,7 @@ impl Releaser {
 }
 
 /// Lets a simulated machine finish, and waits until what was detached on it is released.
-pub fn settle(machine: &Machine) {
+pub fn finish_and_release(machine: &Machine) {
     if let Some(sim) = machine.simulator() {
         sim.finish();
         Releaser::new().catch_up();

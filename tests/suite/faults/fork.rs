@@ -8,16 +8,16 @@ use std::{
 };
 
 use pinmem::{
-    Arena, Device, DeviceBuffer, ErrorKind, PinnedBuffer, PinnedMemory, PoolOptions,
-    RegisterOptions, Registered, Result, Stream, WriteCombinedBuffer,
+    AllocOptions, Arena, Device, DeviceBuffer, ErrorKind, PinnedBuffer, PinnedMemory, PoolOptions,
+    RegisterOptions, Registered, Result, Stream, WriteCombinedBuffer, watch_pinning,
 };
 
 use super::{
     KIB, MIB,
-    everything::{Everything, LEN, settle},
+    everything::{Everything, LEN, finish_and_release},
     limit_time,
 };
-use crate::support::{Machine, in_subprocess, options, refused};
+use crate::support::{Machine, in_subprocess, open, options, pattern, refused};
 
 /// Gives `child` a forked copy of `value`, and fails if it panics, crashes, hangs or calls the
 /// simulator. The parent's value comes back.
@@ -84,6 +84,9 @@ fn try_every_call(machine: &Machine, mut all: Everything) {
     is_refused(stream.lend(all.arena, |_| panic!("the launch closure ran")));
     is_refused(all.stager.upload(stream, &all.data, &mut *gpu));
     is_refused(all.stager.download_writer(stream, &*gpu, Vec::new()));
+    let mut plan = pinmem::StagingPlan::new();
+    plan.upload(&all.data, &mut *gpu);
+    is_refused(all.stager.run(stream, plan));
     is_refused(all.events[0].wait());
     is_refused(all.events[1].is_done());
     is_refused(all.transfer.wait());
@@ -113,7 +116,36 @@ fn the_child_is_refused_and_the_parent_is_unharmed() {
         let (_, gpu) = all.transfer.wait().unwrap();
         assert!(gpu.to_vec().unwrap() == all.data);
         drop(all.future);
-        settle(&machine);
+        finish_and_release(&machine);
+    });
+}
+
+#[test]
+fn a_child_neither_pins_nor_releases_pieces() {
+    in_subprocess(|| {
+        let machine = Machine::new();
+        let (device, data) = (&open(&machine, 0), pattern(3 * MIB, 1));
+        let new = AllocOptions::new().in_pieces(MIB);
+        let existing = RegisterOptions::new().in_pieces(MIB);
+        let mut both = (
+            new.copy_of(device, &data).unwrap(),
+            existing.register(device, data.clone()).unwrap(),
+        );
+        both = forked(&machine, both, |(buffer, registered)| {
+            let work = || {
+                assert!(buffer.iter().all(|&byte| byte == 0), "it was copied");
+                is_refused(new.zeroed::<u8>(device, 2 * MIB));
+                is_refused(existing.register(device, data.clone()));
+                is_refused(DeviceBuffer::from_slice(device, &buffer));
+                is_refused(registered.into_inner());
+                drop(buffer);
+            };
+            watch_pinning(|progress| panic!("the child got {progress:?}"), work);
+        });
+        for host in [&*both.0, &*both.1] {
+            let gpu = DeviceBuffer::from_slice(device, host).unwrap();
+            assert!(gpu.to_vec().unwrap() == data);
+        }
     });
 }
 
@@ -136,6 +168,6 @@ fn a_child_drops_work_that_background_threads_are_watching() {
             Poll::Pending => false,
         });
         drop(other.future);
-        settle(&machine);
+        finish_and_release(&machine);
     });
 }

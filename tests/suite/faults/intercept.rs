@@ -17,6 +17,8 @@ pub enum Answer<'a> {
     Proceed,
     /// It returns zero and does nothing.
     Pretend,
+    /// It returns this value and does nothing.
+    Return(i64),
     /// It fails with this `errno`.
     Fail(i32),
     /// It returns a duplicate of this descriptor.
@@ -91,6 +93,7 @@ fn serve<'a>(listener: i32, answer: &mut impl FnMut(c_long, [u64; 6]) -> Answer<
         match answer(call.data.nr.into(), call.data.args) {
             Answer::Proceed => reply.flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32,
             Answer::Pretend => {}
+            Answer::Return(value) => reply.val = value,
             Answer::Fail(errno) => reply.error = -errno,
             Answer::Open(file) => {
                 let add = seccomp_notif_addfd {

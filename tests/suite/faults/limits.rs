@@ -23,7 +23,7 @@ const EXBIBYTE: usize = 1 << 60;
 
 /// Checks that `request` is refused with these figures, and without asking CUDA to pin.
 #[track_caller]
-fn turned_down<T>(
+pub fn turned_down<T>(
     rig: &Rig,
     asked: &str,
     held: &str,

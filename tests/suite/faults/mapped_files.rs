@@ -32,7 +32,7 @@ fn in_memory(path: &Path) -> Option<bool> {
 }
 
 /// A writable folder on tmpfs, or on a disk.
-fn folder(tmpfs: bool) -> Option<PathBuf> {
+pub fn folder(tmpfs: bool) -> Option<PathBuf> {
     let beside_suite = env::current_exe().ok()?.with_file_name("");
     let folders = [
         "/dev/shm".into(),
@@ -60,7 +60,7 @@ fn with_file(tmpfs: bool, test: impl FnOnce(&Rig, &File, &[u8])) {
     });
 }
 
-fn read_only(file: &File, shared: bool) -> Mmap {
+pub fn read_only(file: &File, shared: bool) -> Mmap {
     let options = MmapOptions::new();
     // SAFETY: the file has no name, so nobody else changes it.
     unsafe {
@@ -73,7 +73,7 @@ fn read_only(file: &File, shared: bool) -> Mmap {
     .unwrap()
 }
 
-fn writable(file: &File, shared: bool) -> MmapMut {
+pub fn writable(file: &File, shared: bool) -> MmapMut {
     let options = MmapOptions::new();
     // SAFETY: as above.
     unsafe {

@@ -76,10 +76,24 @@ fn large_allocation(on: &Bench<'_>) -> Result<()> {
 
 /// Runs a workload with the `n`th call failing, and if `onwards` every later one of its kind too.
 /// Gives that call, if there was one.
-fn fail_call(rig: &Rig, workload: Workload, n: usize, onwards: bool) -> Option<Call> {
+fn fail_call(
+    rig: &Rig,
+    (name, workload): (&str, Workload),
+    n: usize,
+    onwards: bool,
+) -> Option<Call> {
     let (mut seen, mut hit, mut mapped) = (0, None, 0);
+    let mut first_mapping = true;
     let answer = |number, args: [u64; 6]| {
-        if let Some(call) = recognise(number, args) {
+        if let Some(mut call) = recognise(number, args) {
+            // The pool's first slab is larger than the lease needs, so it has a smaller one to try.
+            if call.name == "mmap"
+                && std::mem::take(&mut first_mapping)
+                && name == "pool"
+                && !onwards
+            {
+                call.error = None;
+            }
             seen += 1;
             if seen == n || (onwards && hit == Some(call)) {
                 hit = Some(call);
@@ -134,9 +148,13 @@ fn each_failure_gives_an_error_or_has_a_fallback() {
         let mut failed = Vec::new();
         for (name, workload) in [ALL, &[("large_allocation", large_allocation)]].concat() {
             let rig = Rig::simulated("");
+            if name == "batches" {
+                // The context keeps the copy kernel's tables, so they are made before leaks count.
+                workload(&Bench::new(&rig, &Releaser::new())).unwrap();
+            }
             for onwards in [false, true] {
                 println!("{name}, onwards: {onwards}");
-                let calls = (1..).map_while(|n| fail_call(&rig, workload, n, onwards));
+                let calls = (1..).map_while(|n| fail_call(&rig, (name, workload), n, onwards));
                 failed.extend(calls.map(|call| call.name));
             }
         }

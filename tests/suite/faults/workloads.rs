@@ -7,9 +7,9 @@ use std::{io::Read, panic::Location};
 
 use cuda_sim::LeakKind::{self, *};
 use pinmem::{
-    AllocOptions, Api, Arena, BoxError, Device, DeviceBuffer, KernelArg, Method, PinnedBuffer,
-    Pool, RegisterOptions, Registered, RegisteredReadOnly, Result, StagerOptions,
-    WriteCombinedBuffer,
+    AllocOptions, Api, Arena, BoxError, Device, DeviceBuffer, KernelArg, Method, Pieces,
+    PinnedBuffer, Pool, RegisterOptions, Registered, RegisteredReadOnly, Result, Rows,
+    StagerOptions, StagingPlan, WriteCombinedBuffer,
 };
 
 use super::{KIB, MIB, everything::Releaser};
@@ -126,9 +126,11 @@ pub type Workload = fn(&Bench<'_>) -> Result<()>;
 macro_rules! for_workloads {
     ($each:ident) => {
         $each! {
-            allocation, registration, lent_registration, streams_and_events, owned_copies,
-            chained_copies, scoped_copies, blocking_copies, loans, detach, pool, arena,
-            staged_slices, staged_pieces, staged_files, staged_streams
+            allocation, registration, lent_registration, pinning_in_pieces, copies_across_pieces,
+            streams_and_events, owned_copies,
+            chained_copies, scoped_copies, blocking_copies, loans, detach, pool, arena, batches,
+            device_pool,
+            staged_slices, staged_pieces, staged_files, staged_streams, staged_plans
         }
     };
 }
@@ -212,6 +214,38 @@ pub fn lent_registration(on: &Bench<'_>) -> Result<()> {
     )?;
     on.done();
     assert!(data == pattern(LEN, 1));
+    Ok(())
+}
+
+pub fn pinning_in_pieces(on: &Bench<'_>) -> Result<()> {
+    let data = pattern(2 * LEN, 1);
+    on.fails(NOTHING);
+    let buffer = (AllocOptions::new().in_pieces(LEN)).copy_of(on.device, &data)?;
+    assert!(*buffer == data[..]);
+    // Only the piece whose call failed stays pinned.
+    on.drops(buffer, &[&[Registration]]);
+    on.fails(NOTHING);
+    let pinned = (RegisterOptions::new().in_pieces(LEN)).register(on.device, data.clone())?;
+    on.fails(&[&[Registration]]);
+    assert!(pinned.into_inner()? == data);
+    on.done();
+    Ok(())
+}
+
+pub fn copies_across_pieces(on: &Bench<'_>) -> Result<()> {
+    let data = pattern(3 * LEN, 1);
+    let mut host = (AllocOptions::new().in_pieces(LEN)).copy_of(on.device, &data)?;
+    let mut gpu = DeviceBuffer::zeroed(on.device, data.len())?;
+    on.fails(NOTHING);
+    on.at_rest(on.stream.upload_blocking(&host, &mut gpu))?;
+    host.fill(0);
+    on.at_rest(
+        on.stream
+            .scope(|s| s.download(&gpu, &mut host[..]).map(drop)),
+    )?;
+    on.at_rest(on.stream.scope(|s| s.lend(&host, |_| Ok(())).map(drop)))?;
+    on.done();
+    assert!(*host == data[..]);
     Ok(())
 }
 
@@ -311,6 +345,41 @@ pub fn loans(on: &Bench<'_>) -> Result<()> {
     }))?;
     on.done();
     assert!(*host == data[..]);
+    Ok(())
+}
+
+pub fn batches(on: &Bench<'_>) -> Result<()> {
+    let (mut host, mut gpu, data) = on.ends()?;
+    let backwards = |count| (0..count).rev();
+    // The kernel is loaded beforehand, since a failure to load it only changes the method.
+    let from = Pieces::blocks([&gpu], 16, backwards(8));
+    let mut loading = PinnedBuffer::zeroed(on.device, 128)?;
+    on.stream.download_blocking(from, &mut loading)?;
+    on.fails(NOTHING);
+    on.at_rest(on.stream.scope(|s| {
+        // By the kernel, twice, so that a second table is needed.
+        let (front, back) = gpu.slice_mut(..256)?.split_at(128)?;
+        s.upload(&host[..128], Pieces::blocks([front], 16, backwards(8)))?;
+        s.upload(&host[..128], Pieces::blocks([back], 16, backwards(8)))?;
+        Ok(())
+    }))?;
+    let halves = Pieces::blocks([&mut gpu], LEN / 2, backwards(2));
+    on.at_rest(on.stream.upload_blocking(&host, halves))?;
+    let halves = Pieces::blocks([&gpu], LEN / 2, backwards(2));
+    on.at_rest(on.stream.download_blocking(halves, &mut host))?;
+    let padded = Rows::new(gpu.slice_mut(..8)?, 2, 4).fill(9);
+    on.at_rest(on.stream.upload_blocking(&host[..4], padded))?;
+    on.done();
+    assert!(*host == data[..] && gpu.to_vec()?[1..5] == [data[1], 9, 9, data[2]]);
+    Ok(())
+}
+
+pub fn device_pool(on: &Bench<'_>) -> Result<()> {
+    on.fails(NOTHING);
+    let gpu = DeviceBuffer::<u8>::zeroed_on(on.stream, LEN)?;
+    assert!(gpu.to_vec()? == [0; LEN]);
+    on.drops(gpu, &[&[DeviceMemory]]);
+    on.done();
     Ok(())
 }
 
@@ -423,6 +492,24 @@ pub fn staged_streams(on: &Bench<'_>) -> Result<()> {
         let mut back = Vec::new();
         stager.upload_reader(on.stream, data, &mut *gpu)?;
         stager.download_writer(on.stream, &*gpu, &mut back)?;
+        Ok(back)
+    })
+}
+
+pub fn staged_plans(on: &Bench<'_>) -> Result<()> {
+    staged(on, (8 * KIB, MIB), |stager, data, gpu| {
+        let (input, outputs) = (file_of(data), [(); 2].map(|()| file_of(&[])));
+        let (half, mut back) = (data.len() / 2, Vec::new());
+        let (front, rest) = gpu.slice_mut(..)?.split_at(half)?;
+        let mut plan = StagingPlan::new();
+        plan.upload_file(&input, half as u64, rest)
+            .upload(&data[..half], front);
+        stager.run(on.stream, plan)?;
+        let mut plan = StagingPlan::new();
+        plan.download_file(gpu.slice(..half)?, &outputs[0], 0)
+            .download_file(gpu.slice(half..)?, &outputs[1], 0);
+        stager.run(on.stream, plan)?;
+        (&outputs[0]).chain(&outputs[1]).read_to_end(&mut back)?;
         Ok(back)
     })
 }

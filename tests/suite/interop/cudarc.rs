@@ -1,15 +1,23 @@
 //! Working beside cudarc, on its default stream and on a new one.
 
-use std::{fs, os::unix::fs::symlink, sync::Arc};
+use std::{
+    fs,
+    os::unix::fs::symlink,
+    sync::{Arc, mpsc},
+    thread,
+};
 
 use cudarc::{
-    driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg},
+    driver::{
+        CudaContext, CudaFunction, CudaStream, DriverError, LaunchConfig, PushKernelArg, sys,
+    },
     nvrtc::Ptx,
 };
 use pinmem::{Arena, Device, ErrorKind, PinnedBuffer, Pool, Registered, Stager, Stream};
 
 use crate::support::{
-    KERNELS, assert_same, check, on_gpu, output, pattern, race_size, refused, subprocess, wipe,
+    KERNELS, assert_same, check, in_subprocess, on_gpu, output, pattern, race_size, refused,
+    subprocess, wipe,
 };
 
 const ONE_THREAD: LaunchConfig = LaunchConfig {
@@ -53,10 +61,14 @@ impl Both {
 
     /// Makes the next work on cudarc's stream late, as `Rig::delay` does.
     fn delay(&self) {
+        self.delay_on(&self.theirs);
+    }
+
+    fn delay_on(&self, stream: &Arc<CudaStream>) {
         let time: u64 = if on_gpu() { 50_000_000 } else { 0 };
         // SAFETY: the kernel takes one number and touches no memory.
         unsafe {
-            self.theirs
+            stream
                 .launch_builder(&self.spin)
                 .arg(&time)
                 .launch(ONE_THREAD)
@@ -65,17 +77,23 @@ impl Both {
     }
 }
 
-/// Runs `test` on each kind of stream. cudarc opens the driver by name, so without a GPU that
-/// takes a process in which the name leads to the simulator.
+/// Runs `test` on each kind of stream.
 fn on_each_stream(test: impl Fn(&Both)) {
-    let Some(mut command) = subprocess().filter(|_| !on_gpu()) else {
+    with_cudarc(|| {
         // Held across both runs, so that the context is made once.
         let _context = CudaContext::new(0).unwrap();
         for default_stream in [true, false] {
             eprintln!("default stream: {default_stream}");
             test(&Both::new(default_stream));
         }
-        return;
+    });
+}
+
+/// cudarc opens the driver by name, so without a GPU `test` takes a process in which the name leads
+/// to the simulator.
+fn with_cudarc(test: impl FnOnce()) {
+    let Some(mut command) = subprocess().filter(|_| !on_gpu()) else {
+        return test();
     };
     let folder = tempfile::tempdir().unwrap();
     let log = folder.path().join("violations");
@@ -89,6 +107,21 @@ fn on_each_stream(test: impl Fn(&Both)) {
         ran.status
     );
     assert_eq!(fs::read_to_string(log).unwrap_or_default(), "");
+}
+
+#[test]
+fn cudarcs_copies_refuse_memory_in_pieces_and_ours_take_it() {
+    on_each_stream(|both| {
+        let (theirs, data) = (&both.theirs, pattern(3 << 16, 1));
+        let mut gpu = theirs.alloc_zeros::<u8>(data.len()).unwrap();
+        let options = pinmem::AllocOptions::new().in_pieces(1 << 16);
+        let mut host = options.copy_of(both.device(), &data).unwrap();
+        let refusal = Err(DriverError(sys::CUresult::CUDA_ERROR_INVALID_VALUE));
+        assert_eq!(theirs.memcpy_htod(&host, &mut gpu), refusal);
+        assert_eq!(theirs.memcpy_dtoh(&gpu, &mut host), refusal);
+        both.ours.upload_blocking(&host, &mut gpu).unwrap();
+        assert_same(&theirs.clone_dtoh(&gpu).unwrap(), &data);
+    });
 }
 
 #[test]
@@ -191,6 +224,80 @@ fn our_work_follows_cudarcs_on_a_slice_that_it_does_not_track() {
         theirs.memcpy_dtod(&source, &mut gpu).unwrap();
         another.download_blocking(&gpu, &mut host).unwrap();
         assert_eq!(*host, [1, 2]);
+    });
+}
+
+/// candle's default device works this way. The handle names another stream on each thread.
+///
+/// Driver 580 can hang at a thread's exit in a process that mixes such streams with the legacy one,
+/// with or without pinmem. So this has a process to itself, and never uses the legacy stream.
+#[test]
+fn our_work_follows_what_another_thread_queued_on_its_per_thread_stream() {
+    let test = || {
+        let both = &Both::new(false);
+        let data = pattern(race_size(), 5);
+        let mut host = PinnedBuffer::from_slice(both.device(), &data).unwrap();
+        let per_thread = CudaContext::new(0).unwrap().per_thread_stream();
+        let source = per_thread.clone_htod(&host).unwrap();
+        let own = Stream::new(both.device()).unwrap();
+        for (stream, thread_ends) in [(&own, false), (&own, true), (&both.ours, false)].repeat(2) {
+            let mut gpu = per_thread.alloc_zeros::<u8>(data.len()).unwrap();
+            per_thread.synchronize().unwrap();
+            wipe(&mut host);
+            let ((queued, slices), (reading, read)) = (mpsc::channel(), mpsc::channel::<()>());
+            let (per_thread, source, written) = (&per_thread, &source, &mut gpu);
+            thread::scope(|threads| {
+                let writer = threads.spawn(move || {
+                    both.delay_on(per_thread);
+                    per_thread.memcpy_dtod(source, written).unwrap();
+                    queued.send(written).unwrap();
+                    let _ = (!thread_ends).then(|| read.recv());
+                });
+                let gpu = slices.recv().unwrap();
+                if thread_ends {
+                    writer.join().unwrap();
+                }
+                stream.download_blocking(&*gpu, &mut host).unwrap();
+                drop(reading);
+            });
+            assert_same(&host, &data);
+        }
+    };
+    match on_gpu() {
+        true => in_subprocess(test),
+        false => with_cudarc(test),
+    }
+}
+
+/// While cudarc has an error pending, its next call gives that error and does nothing else.
+#[test]
+fn an_error_that_cudarc_has_pending_is_reported_and_never_gives_stale_bytes() {
+    on_each_stream(|both| {
+        let (theirs, data) = (&both.theirs, pattern(race_size(), 6));
+        let mut host = PinnedBuffer::from_slice(both.device(), &data).unwrap();
+        let source = theirs.clone_htod(&host).unwrap();
+        let writer = theirs.context().new_stream().unwrap();
+        let another = Stream::from_cudarc(&theirs.context().new_stream().unwrap()).unwrap();
+        let pending = DriverError(sys::CUresult::CUDA_ERROR_INVALID_VALUE);
+        let fail = || theirs.context().record_err::<()>(Err(pending));
+        for stream in [&both.ours, &another, &Stream::new(both.device()).unwrap()] {
+            let mut gpu = theirs.alloc_zeros::<u8>(data.len()).unwrap();
+            wipe(&mut host);
+            both.delay_on(&writer);
+            writer.memcpy_dtod(&source, &mut gpu).unwrap();
+            fail();
+            let read = stream.download_blocking(&gpu, &mut host);
+            let error = refused(read, ErrorKind::Cuda, "cudarc");
+            assert_eq!(error.get_ref().unwrap().downcast_ref(), Some(&pending));
+            fail();
+            let written = stream.upload_blocking(&host, &mut gpu);
+            refused(written, ErrorKind::Cuda, "cudarc");
+            fail();
+            assert_eq!(theirs.memcpy_dtoh(&gpu, &mut host), Err(pending));
+
+            stream.download_blocking(&gpu, &mut host).unwrap();
+            assert_same(&host, &data);
+        }
     });
 }
 

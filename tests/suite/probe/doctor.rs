@@ -120,7 +120,7 @@ fn each_status_of_a_broken_installation_has_its_own_advice() {
             "cuda-compat",
         ),
         ("init=999", "stale_module", "999", "rmmod nvidia_uvm"),
-        ("init=304", "driver_error", "304", "nvidia-smi"),
+        ("init=304", "system_refused", "304", "nvidia-smi"),
         ("init=4242", "driver_error", "status 4242", "nvidia-smi"),
         ("gpus=0", "no_device", "100", "nvidia-smi -L"),
         (
@@ -134,6 +134,66 @@ fn each_status_of_a_broken_installation_has_its_own_advice() {
         assert_only(&report, id, evidence, fix);
         assert_eq!(report["verdict"]["status"], "unusable", "{settings}");
     }
+}
+
+#[test]
+fn each_documented_status_of_starting_has_its_own_advice_and_no_reboot() {
+    for (code, id, fix) in [
+        (808, "mps_full", "fewer processes"),
+        (102, "vgpu_unlicensed", "nvidia-gridd"),
+        (805, "mps_unreachable", "CUDA_MPS_PIPE_DIRECTORY"),
+        (919, "fabric_not_ready", "CUDA_FABRIC_INIT_TIMEOUT_MS"),
+        (1, "call_refused", "LD_PRELOAD"),
+        (3, "driver_not_initialized", "try again"),
+        (4, "driver_not_initialized", "try again"),
+        (36, "driver_too_old", "Upgrade"),
+        (46, "device_busy", "compute mode"),
+        (101, "device_invalid", "nvidia-smi -L"),
+        (201, "call_refused", "LD_PRELOAD"),
+        (214, "ecc_error", "ECC"),
+        (304, "system_refused", "seccomp"),
+        (800, "system_refused", "seccomp"),
+        (801, "compute_unsupported", "profile"),
+        (802, "fabric_manager", "nvidia-fabricmanager"),
+        (806, "mps_server", "server.log"),
+        (807, "mps_server", "try again"),
+        (809, "mps_full", "CUDA_DEVICE_MAX_CONNECTIONS"),
+        (810, "mps_server", "server.log"),
+    ] {
+        for settings in [
+            format!("fail=cuDevicePrimaryCtxRetain:{code}"),
+            format!("gpus=2,fail=cuDevicePrimaryCtxRetain@3:{code}"),
+            format!("init={code}"),
+        ] {
+            let report = Server::new().probe(&settings);
+            assert_only(&report, id, &format!("({code})"), fix);
+            assert!(!report.to_string().contains("reboot"), "{report:#}");
+        }
+    }
+}
+
+#[test]
+fn a_driver_without_memory_to_start_is_not_a_full_gpu() {
+    let report = Server::new().probe("init=2");
+    assert_only(&report, "driver_out_of_memory", "cuInit", "ulimit -v");
+}
+
+#[test]
+fn the_compute_mode_explains_a_refused_context() {
+    let probe = |mode, code| {
+        let settings = format!("attribute=20:{mode},fail=cuDevicePrimaryCtxRetain:{code}");
+        Server::new().probe(&settings)
+    };
+    for code in [999, 46] {
+        let report = probe(2, code);
+        assert_only(&report, "compute_prohibited", "GPU 0", "-c DEFAULT");
+        assert_eq!(report["devices"][0]["compute_mode"], "prohibited");
+    }
+    for code in [46, 101] {
+        assert_only(&probe(3, code), "device_busy", "one process", "processes");
+    }
+    assert_only(&probe(0, 999), "stale_module", "999", "rmmod");
+    assert_healthy(&Server::new().probe("attribute=20:3"));
 }
 
 #[test]

@@ -54,17 +54,18 @@ fn a_crashing_runtime_hides_no_gpu() {
 
 #[test]
 fn one_bad_gpu_hides_no_other() {
-    // Calls are counted in each process, so the child that takes over at GPU 2 is spared.
+    // Calls are counted in each process, so the child that takes over at GPU 2 is spared. Each
+    // GPU is opened twice: by probe, and by the library.
     for (fault, id, fix) in [
         ("bad-gpu=1", "device_error", "Xid"),
         ("busy-gpu=1", "device_busy", "compute mode"),
         (
-            "fail=cuDevicePrimaryCtxRetain@2:2",
+            "fail=cuDevicePrimaryCtxRetain@3:2",
             "out_of_memory",
             "ulimit -v",
         ),
-        ("crash=cuDeviceGetName@2", "device_crash", "Xid"),
-        ("hang=cuDevicePrimaryCtxRetain@2", "device_hang", "Xid"),
+        ("crash=cuDeviceGetName@3", "device_crash", "Xid"),
+        ("hang=cuDevicePrimaryCtxRetain@3", "device_hang", "Xid"),
         ("fail=cuCtxSynchronize@4:700", "test_failed", "IOMMU"),
     ] {
         let report = json(
@@ -98,6 +99,13 @@ fn a_claim_of_uva_is_not_taken_on_trust() {
     assert_eq!(report["devices"][0]["uva"], true);
     assert_eq!(report["devices"][0]["tests"]["uva"]["status"], "failed");
     assert_eq!(ids(&report), ["test_failed"]);
+}
+
+#[test]
+fn a_claim_of_registration_is_not_taken_on_trust() {
+    let report = Server::new().probe("fail=cuMemHostRegister:801");
+    assert_only(&report, "test_failed", "801", "cuMemHostAlloc");
+    assert_eq!(report["verdict"]["status"], "limited");
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! Findings about the host, and the false alarms that must not be raised.
 
-use super::{GPU, Server, assert_healthy, assert_only, text};
+use std::fs;
+
+use super::{GPU, Server, assert_healthy, assert_only, ids, json, text};
 
 #[test]
 fn a_virtual_machine_raises_no_alarm() {
@@ -53,20 +55,69 @@ fn a_cgroup_limit_matters_only_below_ram() {
 }
 
 #[test]
-fn only_linux_6_11_to_6_13_is_warned_of() {
+fn only_kernels_without_the_fix_for_large_pins_are_warned_of() {
     let probe = |release| {
         Server::new()
             .write("proc/sys/kernel/osrelease", release)
             .probe("")
     };
-    for release in ["6.11.0-9-generic", "6.12-rc1", "6.13.12"] {
-        assert_only(&probe(release), "kernel_large_pins", release, "6.14");
-    }
     for release in [
-        "6.1.12", "6.10.14", "6.14.0", "5.11.0", "6.110.0", "junk", "",
+        "6.12.0",
+        "6.12.48+deb13-amd64",
+        "6.12.5-rc1",
+        "6.13.12",
+        "6.1.12",
+        "6.10.14",
+        "6.14.0",
+        "5.11.0",
+        "6.110.0",
+        "junk",
+        "",
     ] {
         assert_healthy(&probe(release));
     }
+    for release in ["6.11.0-9-generic", "6.11", "6.12-rc1", "6.12.0-rc7"] {
+        assert_only(
+            &probe(release),
+            "kernel_large_pins",
+            release,
+            "6.12 or later",
+        );
+    }
+}
+
+#[test]
+fn a_linux_driver_that_shadows_wsls_own_is_named() {
+    let server = Server::bare();
+    server.write("dev/dxg", "");
+    for folder in ["usr/lib/wsl/lib", "usr/lib/x86_64-linux-gnu"] {
+        let file = format!("{folder}/libcuda.so.1");
+        server.write(&file, "");
+        fs::copy(cuda_sim::library_path(), server.path(&file)).unwrap();
+    }
+    let probe = |folder, settings| {
+        let mut command = server.command(settings);
+        command.env_remove("CUDA_SYS_DRIVER_LIB");
+        json(command.env("LD_LIBRARY_PATH", server.path(folder)))
+    };
+    for settings in ["init=100", "init=999", "init=803"] {
+        let report = probe("usr/lib/x86_64-linux-gnu", settings);
+        assert_eq!(ids(&report), ["wsl_driver_shadowed", "wsl_pin_cap"]);
+        let finding = report["findings"][0].to_string();
+        assert!(
+            finding.contains("x86_64-linux-gnu/libcuda.so.1"),
+            "{finding}"
+        );
+        assert!(finding.contains("Remove the Linux driver"), "{finding}");
+    }
+    assert_eq!(ids(&probe("usr/lib/wsl/lib", "init=100"))[0], "no_device");
+    assert_eq!(ids(&probe("usr/lib/x86_64-linux-gnu", "")), ["wsl_pin_cap"]);
+    // A container on WSL has no such folder: Windows' library is mounted in the usual place.
+    fs::remove_dir_all(server.path("usr/lib/wsl")).unwrap();
+    assert_eq!(
+        ids(&probe("usr/lib/x86_64-linux-gnu", "init=100"))[0],
+        "no_device"
+    );
 }
 
 #[test]

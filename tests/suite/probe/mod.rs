@@ -1,5 +1,6 @@
 //! `pinmem-cli probe`, on simulated GPUs inside a made-up tree of system files.
 
+mod default_path;
 mod doctor;
 mod faults;
 mod host;
@@ -14,13 +15,13 @@ use crate::cli::expect;
 use crate::support::simulated_cli;
 
 /// Where the simulator's first GPU is in sysfs.
-const GPU: &str = "sys/bus/pci/devices/0fff:01:00.0";
+pub const GPU: &str = "sys/bus/pci/devices/0fff:01:00.0";
 
 /// The system files of a healthy two-socket server, for a test to spoil.
-struct Server(TempDir);
+pub struct Server(TempDir);
 
 impl Server {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let server = Self::bare();
         for (file, text) in [
             ("proc/sys/kernel/osrelease", "6.8.0-45-generic"),
@@ -64,15 +65,15 @@ impl Server {
     }
 
     /// No system files at all.
-    fn bare() -> Self {
+    pub fn bare() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
 
-    fn path(&self, file: &str) -> PathBuf {
+    pub fn path(&self, file: &str) -> PathBuf {
         self.0.path().join(file)
     }
 
-    fn write(&self, file: &str, text: &str) -> &Self {
+    pub fn write(&self, file: &str, text: &str) -> &Self {
         fs::create_dir_all(self.path(file).parent().unwrap()).unwrap();
         fs::write(self.path(file), text).unwrap();
         self

@@ -1,0 +1,471 @@
+//! `pinmem-cli check`. A simulated copy is made slow by a delay, so no test depends on a real speed.
+
+use std::os::unix::fs::symlink;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{env, fs, thread, time::Duration};
+
+use serde_json::{Value, json};
+
+use crate::cli::expect;
+use crate::probe::{GPU, Server};
+use crate::support::{cli, output, simulated_cli};
+
+/// Holds copies of 64 KiB to 0.066 GB/s at most, which is below the rate of any link.
+const SLOW: &str = "delay=cuMemcpyHtoDAsync:1,delay=cuMemcpyDtoHAsync:1";
+
+fn command(server: &Server, settings: &str, args: &str) -> Command {
+    let mut command = simulated_cli(settings);
+    command.env("PINMEM_PROBE_ROOT", server.path(""));
+    command.current_dir(server.path("")).arg("check");
+    if !["--baseline", "--tolerance", "--size"]
+        .iter()
+        .any(|flag| args.contains(flag))
+    {
+        command.arg("--size=64K");
+    }
+    command.args(args.split_whitespace());
+    command
+}
+
+#[track_caller]
+fn check(server: &Server, settings: &str, args: &str, code: i32) -> Value {
+    let (text, _) = expect(command(server, settings, args).arg("--json"), code);
+    let report: Value = serde_json::from_str(&text).unwrap();
+    assert_eq!(report["healthy"], code == 0);
+    report
+}
+
+/// Each finding of this severity as `id device`, once.
+fn found(report: &Value, severity: &str) -> Vec<String> {
+    let findings = report["findings"].as_array().unwrap().iter();
+    let mut lines: Vec<_> = findings
+        .filter(|finding| finding["severity"] == severity)
+        .map(|finding| format!("{} {}", finding["id"].as_str().unwrap(), finding["device"]))
+        .collect();
+    lines.dedup();
+    lines
+}
+
+fn measured(report: &Value, load: &str) -> Vec<u64> {
+    let gpus = report["devices"].as_array().unwrap().iter();
+    gpus.filter(|gpu| gpu[load]["d2h_gb_per_s"].as_f64() > Some(0.0))
+        .map(|gpu| gpu["index"].as_u64().unwrap())
+        .collect()
+}
+
+#[test]
+fn a_working_gpu_is_healthy() {
+    let (text, errors) = expect(cli().args(["check", "--gpus=1", "--size=3M"]), 0);
+    assert!(text.starts_with("HEALTHY") && errors.is_empty(), "{text}");
+    assert!(text.lines().all(|line| line.chars().count() <= 80));
+    let (csv, _) = expect(&mut command(&Server::new(), "", "--format csv"), 0);
+    assert!(csv.starts_with("key,value\nhealthy,true\n"), "{csv}");
+}
+
+#[test]
+fn eight_gpus_run_alone_and_together_within_cudas_rules() {
+    let server = Server::new();
+    let report = check(&server, "gpus=8,log=violations", "--gpus 8", 0);
+    for load in ["alone", "together"] {
+        assert_eq!(measured(&report, load), Vec::from_iter(0..8));
+    }
+    assert_eq!(
+        fs::read_to_string(server.path("violations")).unwrap_or_default(),
+        ""
+    );
+
+    let report = check(&server, "gpus=8", "--gpus 8 --device 6", 0);
+    assert_eq!(
+        (measured(&report, "alone"), measured(&report, "together")),
+        (vec![6], vec![])
+    );
+}
+
+#[test]
+fn missing_gpus_fail_the_node() {
+    let server = Server::new();
+    let report = check(&server, "gpus=7", "--gpus 8 --device 0", 1);
+    assert_eq!(found(&report, "error"), ["gpus_missing null"]);
+    let finding = &report["findings"][0];
+    assert!(finding["figure"] == 7.0 && finding["limit"] == 8.0);
+    for settings in ["init=100", "crash=cuInit"] {
+        assert_eq!(
+            found(&check(&server, settings, "", 3), "error"),
+            ["no_gpu null"]
+        );
+        let report = check(&server, settings, "--gpus 1", 1);
+        assert_eq!(
+            found(&report, "error"),
+            ["no_gpu null", "gpus_missing null"]
+        );
+    }
+    check(&server, "", "--device 1", 3);
+}
+
+#[test]
+fn a_gpu_that_fails_hides_none_of_the_other_seven() {
+    for (fault, words) in [
+        ("bad-gpu=5", "999"),
+        ("busy-gpu=5", "46"),
+        ("crash=cuDeviceGetUuid@6", "crashed"),
+        ("hang=cuDeviceGetUuid@6", "hung"),
+    ] {
+        let report = check(&Server::new(), &format!("gpus=8,{fault}"), "--timeout 5", 1);
+        assert_eq!(found(&report, "error"), ["gpu_failed 5"], "{fault}");
+        let message = report["findings"][0]["message"].as_str().unwrap();
+        assert!(message.contains(words), "{message}");
+        for load in ["alone", "together"] {
+            assert_eq!(measured(&report, load), [0, 1, 2, 3, 4, 6, 7], "{fault}");
+        }
+    }
+}
+
+#[test]
+fn wrong_bytes_and_failed_pinning_give_no_figure() {
+    for (settings, words) in [("corrupt=1", "data check"), ("pin-limit=4K", "memory")] {
+        let report = check(&Server::new(), settings, "", 1);
+        assert_eq!(found(&report, "error"), ["gpu_failed 0"]);
+        let gpu = &report["devices"][0];
+        assert!(gpu["error"].as_str().unwrap().contains(words), "{gpu}");
+        assert!(gpu["alone"].is_null());
+    }
+}
+
+#[test]
+fn gpus_that_fail_only_together_keep_their_own_figures() {
+    // This limit has room for the buffer of one GPU.
+    let report = check(&Server::new(), "gpus=2,pin-limit=3M", "--size 2M", 1);
+    assert_eq!(found(&report, "error"), ["together_failed null"]);
+    assert_eq!(measured(&report, "alone"), [0, 1]);
+}
+
+#[test]
+fn a_slow_gpu_is_measured_three_times_and_fails_with_figure_and_limit() {
+    let server = Server::new();
+    let report = check(&server, SLOW, "--min-bandwidth 1", 1);
+    assert_eq!(found(&report, "error"), ["bandwidth_low 0"]);
+    let (gpu, finding) = (&report["devices"][0], &report["findings"][0]);
+    assert!(gpu["attempts"] == 3 && finding["limit"] == 1.0);
+    assert_eq!(finding["figure"], gpu["alone"]["h2d_gb_per_s"]);
+    let (text, error) = expect(&mut command(&server, SLOW, "--min-bandwidth 1"), 1);
+    assert!(
+        text.starts_with("UNHEALTHY") && text.contains("cause"),
+        "{text}"
+    );
+    assert!(
+        error.contains("below 1 GB/s (the floor)") && error.lines().count() == 1,
+        "{error}"
+    );
+}
+
+#[test]
+fn a_passing_slowness_does_not_fail_the_node() {
+    // GPU 0 takes 16 uploads, so only GPU 1 is held up, and not when it has a process to itself.
+    let settings = "gpus=2,delay=cuMemcpyHtoDAsync@17+:200";
+    let report = check(&Server::new(), settings, "--min-bandwidth 0.0005", 0);
+    assert!(
+        report["devices"][1]["attempts"].as_u64() > Some(1),
+        "{report:#}"
+    );
+}
+
+/// A GPU behind a switch, with every link at PCIe 5 x16. From the CPU down:
+const CHAIN: [&str; 4] = [
+    "0ffe:00:01.0",
+    "0ffe:01:00.0",
+    "0ffe:02:00.0",
+    "0fff:01:00.0",
+];
+
+fn switched() -> Server {
+    let server = Server::bare();
+    let mut folder = "sys/devices/pci0ffe:00".to_owned();
+    fs::create_dir_all(server.path("sys/bus/pci/devices")).unwrap();
+    for id in CHAIN {
+        folder = format!("{folder}/{id}");
+        for end in ["current", "max"] {
+            server.write(&format!("{folder}/{end}_link_speed"), "32.0 GT/s PCIe");
+            server.write(&format!("{folder}/{end}_link_width"), "16");
+        }
+        server.write(
+            &format!("{folder}/aer_dev_correctable"),
+            "RxErr 7\nTOTAL_ERR_COR 7",
+        );
+        symlink(
+            server.path(&folder),
+            server.path(&format!("sys/bus/pci/devices/{id}")),
+        )
+        .unwrap();
+    }
+    server
+}
+
+#[test]
+fn a_link_is_held_to_what_both_its_ends_allow() {
+    const WIDTH: &str = "current_link_width";
+    const SPEED: &str = "current_link_speed";
+    let gen4 = "16.0 GT/s PCIe";
+    for (changes, error, warning) in [
+        (vec![], None, None),
+        (vec![(3, WIDTH, "4")], Some("link_narrow 0"), None),
+        (vec![(1, WIDTH, "8")], Some("link_narrow 0"), None),
+        (vec![(3, SPEED, gen4)], Some("link_slow 0"), None),
+        (
+            vec![(3, SPEED, gen4), (2, "max_link_speed", gen4)],
+            None,
+            None,
+        ),
+        (
+            vec![(3, WIDTH, "8"), (2, "max_link_width", "8")],
+            None,
+            Some("slot_narrow 0"),
+        ),
+    ] {
+        let server = switched();
+        for (device, file, text) in changes {
+            server.write(
+                &format!("sys/bus/pci/devices/{}/{file}", CHAIN[device]),
+                text,
+            );
+        }
+        let report = check(&server, SLOW, "", error.is_some().into());
+        assert_eq!(found(&report, "error"), Vec::from_iter(error));
+        assert_eq!(found(&report, "warning"), Vec::from_iter(warning));
+        assert_eq!(report["devices"][0]["links"][1]["pci_bus_id"], CHAIN[1]);
+    }
+}
+
+#[test]
+fn with_the_port_hidden_a_narrow_link_fails_and_a_slow_one_warns() {
+    let server = Server::new();
+    server.write(&format!("{GPU}/current_link_width"), "4");
+    server.write(&format!("{GPU}/current_link_speed"), "16.0 GT/s PCIe");
+    let report = check(&server, SLOW, "", 1);
+    assert_eq!(found(&report, "error"), ["link_narrow 0"]);
+    assert_eq!(found(&report, "warning"), ["link_slow 0"]);
+}
+
+#[test]
+fn pcie_errors_fail_only_if_they_rise() {
+    let server = switched();
+    let report = check(&server, SLOW, "", 0);
+    let none = json!({ "correctable": 0, "uncorrectable": 0 });
+    assert_eq!(report["devices"][0]["pcie_errors"], none);
+
+    for (file, key) in [("correctable", "COR"), ("fatal", "FATAL")] {
+        let (server, done) = (switched(), AtomicBool::new(false));
+        let counter = server.path(&format!("sys/bus/pci/devices/{}/aer_dev_{file}", CHAIN[0]));
+        let text = thread::scope(|scope| {
+            scope.spawn(|| {
+                for count in (10..100_000).take_while(|_| !done.load(Relaxed)) {
+                    server.write("next", &format!("TOTAL_ERR_{key} {count}"));
+                    fs::rename(server.path("next"), &counter).unwrap();
+                    thread::sleep(Duration::from_millis(2));
+                }
+            });
+            let run = output(&mut command(
+                &server,
+                "delay=cuMemcpyHtoDAsync:20",
+                "--json",
+            ));
+            done.store(true, Relaxed);
+            run.stdout
+        });
+        let report = serde_json::from_slice(&text).unwrap();
+        assert_eq!(found(&report, "error"), ["pcie_errors 0"], "{file}");
+    }
+}
+
+#[test]
+fn a_saved_report_is_a_baseline_for_a_later_run() {
+    let server = Server::new();
+    let saved = check(&server, &format!("gpus=2,{SLOW}"), "", 0);
+    server.write("saved", &saved.to_string());
+    let report = check(&server, "gpus=2", "--baseline saved --tolerance 99%", 0);
+    assert_eq!(report["bytes"], 65536);
+    let report = check(&server, "gpus=1", "--baseline saved --tolerance 99", 1);
+    assert_eq!(found(&report, "error"), ["gpus_missing null"]);
+    let report = check(
+        &server,
+        "gpus=2,visible=1/0",
+        "--baseline saved --tolerance 99",
+        0,
+    );
+    assert!(!found(&report, "info").concat().contains("baseline"));
+}
+
+#[test]
+fn a_baseline_is_read_however_windows_saved_it() {
+    let server = Server::new();
+    let saved = check(&server, &format!("name=Gerät,{SLOW}"), "", 0);
+    let text = format!("\u{feff}{saved:#}\n").replace('\n', "\r\n");
+    let utf16 = |order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();
+    let utf8 = text.as_bytes().to_vec();
+    for bytes in [utf8, utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
+        fs::write(server.path("saved"), bytes).unwrap();
+        let report = check(&server, "name=Gerät", "--baseline saved --tolerance 99", 0);
+        assert_eq!(report["bytes"], 65536);
+        assert_eq!(report["findings"], json!([]));
+    }
+}
+
+#[test]
+fn a_baseline_that_was_saved_badly_says_how() {
+    let (server, args) = (Server::new(), "--baseline saved --tolerance 99");
+    let mut saved = check(&server, SLOW, "--min-bandwidth 1", 1);
+    server.write("saved", &saved.to_string());
+    let report = check(&server, "", args, 0);
+    assert_eq!(found(&report, "warning"), ["baseline_unhealthy null"]);
+
+    saved["bytes"] = (1u64 << 50).into();
+    server.write("saved", &saved.to_string());
+    let (_, error) = expect(&mut command(&server, "", args), 2);
+    assert!(error.contains("baseline must be saved again"), "{error}");
+
+    let saved = check(&server, &format!("gpus=2,{SLOW}"), "--device 1", 0);
+    server.write("saved", &saved.to_string());
+    let (_, error) = expect(&mut command(&server, "gpus=2", args), 1);
+    assert!(error.contains("--device"), "{error}");
+}
+
+#[test]
+fn a_missing_driver_is_one_line_for_the_scheduler() {
+    let args = "--gpus 8 --driver-lib absent.so";
+    let (text, error) = expect(&mut command(&Server::new(), "", args), 1);
+    assert!(!text.contains("\\n"), "{text}");
+    let line = error.lines().next().unwrap();
+    assert!(line.ends_with("library was found (and 1 more)"), "{error}");
+}
+
+/// `check/saved.json` is the report of a real GPU from the first release with `check`. It stands
+/// for the files that people keep, so it is never changed.
+#[test]
+fn a_report_from_the_first_release_is_still_read() {
+    let (server, saved) = (Server::new(), include_str!("check/saved.json"));
+    server.write("saved", &saved.replace("268435456", "65536"));
+    let report = check(&server, "", "--baseline saved", 1);
+    assert_eq!(found(&report, "error"), ["baseline_mismatch 0"]);
+    let message = report["findings"][0]["message"].as_str().unwrap();
+    assert!(message.contains("other hardware: NVIDIA H"), "{message}");
+
+    let mut saved: Value = serde_json::from_str(saved).unwrap();
+    saved["devices"][0]["name"] = "Test GPU (simulated)".into();
+    (saved["bytes"], saved["added later"]) = (65536.into(), true.into());
+    server.write("saved", &saved.to_string());
+    let report = check(&server, SLOW, "--baseline saved --tolerance 50", 1);
+    assert_eq!(found(&report, "error"), ["bandwidth_dropped 0"]);
+    assert_eq!(found(&report, "info"), ["baseline_other_gpu 0"]);
+    let upload = saved["devices"][0]["alone"]["h2d_gb_per_s"].as_f64();
+    assert_eq!(report["findings"][0]["limit"], upload.unwrap() / 2.0);
+}
+
+#[test]
+fn bad_options_and_bad_baselines_are_refused_before_any_cuda_call() {
+    let (server, saved) = (Server::new(), include_str!("check/saved.json"));
+    server.write("empty", "").write("cut", &saved[..300]);
+    server.write("bench", r#"{"schema":1,"devices":[]}"#);
+    server.write("newer", r#"{"schema":2,"healthy":true}"#);
+    server.write(
+        "blank",
+        r#"{"schema":1,"healthy":false,"bytes":1,"devices":[]}"#,
+    );
+    server.write("edited", &saved.replace("h2d_gb_per_s", "up"));
+    for (args, words) in [
+        ("--baseline absent", "cannot be read"),
+        ("--baseline sys", "cannot be read"),
+        ("--baseline /dev/zero", "damaged"),
+        ("--baseline empty", "is empty"),
+        ("--baseline cut", "damaged"),
+        ("--baseline edited", "damaged"),
+        ("--baseline bench", "not a report of `check`"),
+        ("--baseline newer", "schema 2"),
+        ("--baseline blank", "measured no GPU"),
+        ("--baseline cut --size 1M", "cannot be used with"),
+        ("--baseline cut --tolerance 100", "percentage"),
+        ("--tolerance 5", "--baseline"),
+        ("--tolerance 5 --size 1M", "cannot be used with"),
+        ("--min-bandwidth nan", "GB/s"),
+        ("--min-bandwidth -1", "GB/s"),
+        ("--gpus 0", "1..=1024"),
+        ("--size 1T", "does not fit"),
+    ] {
+        let (out, error) = expect(&mut command(&server, "hang=*", args), 2);
+        assert!(out.is_empty() && error.contains(words), "{args}: {error}");
+    }
+    let (_, error) = expect(
+        simulated_cli("hang=*").args(["probe", "--format=prometheus"]),
+        2,
+    );
+    assert!(error.contains("only `check`"), "{error}");
+}
+
+/// With `PINMEM_TEST_PROMTOOL` naming promtool, as in CI, that validates the text too.
+#[test]
+fn prometheus_text_is_well_formed_whatever_the_verdict() {
+    let server = switched();
+    for (settings, args, code, lines) in [
+        (
+            "gpus=2,name=a\"b\\c\nd",
+            "",
+            0,
+            &[
+                "pinmem_check_healthy 1\n",
+                r#"name="a\"b\\c\\nd (simulated)"} 1"#,
+                r#"direction="d2h",load="together"} "#,
+                "pinmem_check_pcie_lanes{gpu=\"0\",uuid=\"GPU-",
+            ][..],
+        ),
+        (
+            SLOW,
+            "--min-bandwidth 1",
+            1,
+            &[
+                "pinmem_check_healthy 0\n",
+                r#"pinmem_check_findings{gpu="0",id="bandwidth_low",severity="error"} 2"#,
+            ],
+        ),
+        (
+            "init=100",
+            "",
+            3,
+            &["pinmem_check_healthy 0\n", "pinmem_check_gpus 0\n"],
+        ),
+    ] {
+        let (text, _) = expect(
+            command(&server, settings, args).arg("--format=prometheus"),
+            code,
+        );
+        assert!(lines.iter().all(|line| text.contains(line)), "{text}");
+        if let Some(promtool) = env::var_os("PINMEM_TEST_PROMTOOL") {
+            let metrics = fs::File::open(server.write("metrics", &text).path("metrics")).unwrap();
+            expect(
+                Command::new(promtool)
+                    .args(["check", "metrics"])
+                    .stdin(metrics),
+                0,
+            );
+        }
+    }
+}
+
+#[test]
+fn every_json_report_says_where_when_and_on_which_gpu_it_was_made() {
+    let hostname = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+    for args in [
+        "probe",
+        "check --size 4K",
+        "compare",
+        "bench pin --size 4K",
+        "bandwidth-test --mode=range --start=1K --end=1K --increment=1",
+    ] {
+        let (text, _) = expect(simulated_cli("").arg("--json").args(args.split(' ')), 0);
+        let report: Value = serde_json::from_str(&text).unwrap();
+        assert_eq!(report["run"]["hostname"], hostname.trim());
+        assert_eq!(report["run"]["tool_version"], env!("CARGO_PKG_VERSION"));
+        let time = report["run"]["time"].as_str().unwrap();
+        assert_eq!(time.replace(char::is_numeric, "0"), "0000-00-00T00:00:00Z");
+        let uuid = "GPU-73696d75-6c61-7465-6420-475055202300";
+        assert_eq!(report["devices"][0]["uuid"], uuid, "{args}");
+    }
+}

@@ -1,0 +1,524 @@
+//! Loading and saving safetensors files. The `safetensors` crate's own reader and writer are the
+//! reference here, and `tests/peers/round_trip.py` checks against Python's.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use cuda_sim::Fault;
+use pinmem::safetensors::{Checkpoint, Dtype, Saver, Tensor};
+use pinmem::{ErrorKind, Result, Stager, StagerOptions};
+use safetensors::SafeTensors;
+use safetensors::tensor::TensorView;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::faults::intercept::{self, Answer, intercepting};
+use crate::staging::resume::limit_file_size;
+use crate::support::{Rig, assert_same, in_subprocess, pattern, refused};
+
+const SINGLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+
+type Model = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
+
+fn model(seed: u64) -> Model {
+    let tensors: [(_, _, &[usize]); 7] = [
+        ("embedding", Dtype::BF16, &[700, 513]),
+        ("layer.0 \"é\"\n", Dtype::F32, &[256, 300]),
+        ("layer.1", Dtype::F64, &[3, 1, 5]),
+        ("mask", Dtype::U8, &[7]),
+        ("nibbles", Dtype::F4, &[2, 3]),
+        ("nothing", Dtype::I32, &[0, 9]),
+        ("scalar", Dtype::I64, &[]),
+    ];
+    let tensors = tensors.into_iter().zip(seed * 100..);
+    let tensors = tensors.map(|((name, dtype, shape), seed)| {
+        let data = pattern(shape.iter().product::<usize>() * dtype.bitsize() / 8, seed);
+        (name.to_owned(), (dtype, shape.to_vec(), data))
+    });
+    tensors.collect()
+}
+
+/// The file that the reference writes for these tensors.
+fn reference<'a>(
+    tensors: impl IntoIterator<Item = (&'a String, &'a (Dtype, Vec<usize>, Vec<u8>))>,
+) -> Vec<u8> {
+    let views = tensors.into_iter().map(|(name, (dtype, shape, data))| {
+        (name, TensorView::new(*dtype, shape.clone(), data).unwrap())
+    });
+    let metadata = HashMap::from([("format".into(), "pt".into())]);
+    safetensors::serialize(views, Some(metadata)).unwrap()
+}
+
+fn on_host(tensors: &BTreeMap<String, Tensor>) -> Model {
+    let copy = |it: &Tensor| (it.dtype, it.shape.clone(), it.data.to_vec().unwrap());
+    let tensors = tensors.iter().map(|(name, it)| (name.clone(), copy(it)));
+    tensors.collect()
+}
+
+/// A folder, and what it takes to move checkpoints between it and the GPU.
+struct Store {
+    stager: Stager,
+    folder: TempDir,
+    rig: Rig,
+}
+
+impl Store {
+    fn on(rig: Rig) -> Self {
+        let options = StagerOptions::new().threads(3).max_bytes(1 << 20);
+        Self {
+            stager: options.build(&rig.device).unwrap(),
+            folder: TempDir::new().unwrap(),
+            rig,
+        }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> PathBuf {
+        fs::write(self.path(name), bytes).unwrap();
+        self.path(name)
+    }
+
+    /// Every file in the folder, hidden ones too.
+    fn files(&self) -> BTreeMap<String, Vec<u8>> {
+        let entries = fs::read_dir(&self.folder).unwrap().map(|it| it.unwrap());
+        let read = |it: fs::DirEntry| {
+            (
+                it.file_name().into_string().unwrap(),
+                fs::read(it.path()).unwrap(),
+            )
+        };
+        entries.map(read).collect()
+    }
+
+    fn load(&mut self, name: &str) -> Result<BTreeMap<String, Tensor>> {
+        Checkpoint::open(self.path(name))?.load(&mut self.stager, &self.rig.stream)
+    }
+
+    /// Saves one file or that many shards, and syncs if there are two. `prepare` runs once the tensors are on the GPU.
+    fn save(
+        &mut self,
+        model: &Model,
+        shards: Option<usize>,
+        prepare: impl FnOnce(&Rig),
+    ) -> Result<()> {
+        let buffers: Vec<_> = model.values().map(|it| self.rig.uploaded(&it.2)).collect();
+        let mut saver = Saver::new();
+        saver.metadata([("format", "pt")]).sync(shards == Some(2));
+        for ((name, (dtype, shape, _)), buffer) in model.iter().zip(&buffers) {
+            saver.tensor(name, *dtype, shape, buffer);
+        }
+        prepare(&self.rig);
+        let (single, index, stream) = (self.path(SINGLE), self.path(INDEX), &self.rig.stream);
+        let result = match shards {
+            Some(count) => saver.save_shards(&mut self.stager, stream, index, count),
+            None => saver.save(&mut self.stager, stream, single),
+        };
+        if let Some(sim) = self.rig.machine.simulator() {
+            sim.clear_faults();
+        }
+        result
+    }
+
+    /// Writes the model's first two tensors and the rest as two shards, and gives their index.
+    fn write_shards(&self, model: &Model) -> Value {
+        self.write("a.safetensors", reference(model.iter().take(2)));
+        self.write("b.safetensors", reference(model.iter().skip(2)));
+        let shard = |at| ["a.safetensors", "b.safetensors"][usize::from(at >= 2)];
+        let map: BTreeMap<_, _> = model.keys().zip((0..).map(shard)).collect();
+        json!({ "weight_map": map })
+    }
+}
+
+#[test]
+fn a_file_loads_aligned_from_one_allocation_and_saves_to_the_same_bytes() {
+    let (mut store, model) = (Store::on(Rig::new()), model(1));
+    let checkpoint = Checkpoint::open(store.write("theirs", reference(&model))).unwrap();
+    let allocations = |rig: &Rig| rig.machine.simulator().map(|sim| sim.calls("cuMemAlloc"));
+    let before = allocations(&store.rig);
+    let tensors = checkpoint
+        .load(&mut store.stager, &store.rig.stream)
+        .unwrap();
+    assert_eq!(allocations(&store.rig), before.map(|count| count + 1));
+    assert!(on_host(&tensors) == model);
+    assert!(tensors.values().all(|it| it.data.address() % 256 == 0));
+
+    let path = store.path(SINGLE);
+    let mut saver = Saver::new();
+    saver.tensors(&tensors).metadata(checkpoint.metadata());
+    saver
+        .save(&mut store.stager, &store.rig.stream, &path)
+        .unwrap();
+    assert_same(&fs::read(path).unwrap(), &reference(&model));
+}
+
+#[test]
+fn chosen_tensors_load_from_shards() {
+    let (mut store, mut model) = (Store::on(Rig::new()), model(1));
+    let index = store.write(INDEX, store.write_shards(&model).to_string());
+    assert!(on_host(&store.load(INDEX).unwrap()) == model);
+
+    let checkpoint = Checkpoint::open(index).unwrap();
+    let mut load =
+        |names: &[&str]| checkpoint.load_only(&mut store.stager, &store.rig.stream, names);
+    let names = ["scalar", "embedding", "mask", "scalar"];
+    model.retain(|name, _| names.contains(&name.as_str()));
+    assert!(on_host(&load(&names).unwrap()) == model);
+    assert!(load(&[]).unwrap().is_empty());
+    let words = "index.json\": tensor \"absent\"";
+    refused(load(&["mask", "absent"]), ErrorKind::InvalidInput, words);
+}
+
+#[test]
+fn saved_shards_are_what_the_reference_reads() {
+    let model = model(1);
+    for (asked, made) in [(1, 1), (2, 2), (3, 3), (usize::MAX, model.len())] {
+        let mut store = Store::on(Rig::new());
+        store.save(&model, Some(asked), |_| ()).unwrap();
+        let files = store.files();
+        let index: Value = serde_json::from_slice(&files[INDEX]).unwrap();
+        for (name, (dtype, shape, data)) in &model {
+            let shard = &files[index["weight_map"][name].as_str().unwrap()];
+            let view = SafeTensors::deserialize(shard)
+                .unwrap()
+                .tensor(name)
+                .unwrap();
+            assert!((view.dtype(), view.shape(), view.data()) == (*dtype, shape, data));
+        }
+        let total: usize = model.values().map(|it| it.2.len()).sum();
+        assert_eq!(index["metadata"]["total_size"], total);
+        let names = (1..=made).map(|it| format!("model-{it:05}-of-{made:05}.safetensors"));
+        assert!(files.into_keys().eq(names.chain([INDEX.into()])));
+        assert!(on_host(&store.load(INDEX).unwrap()) == model);
+    }
+}
+
+#[test]
+fn a_checkpoint_may_have_no_tensors() {
+    let mut store = Store::on(Rig::new());
+    for (shards, name) in [(None, SINGLE), (Some(3), INDEX)] {
+        store.save(&Model::new(), shards, |_| ()).unwrap();
+        assert!(store.load(name).unwrap().is_empty());
+    }
+}
+
+#[test]
+fn a_save_replaces_the_earlier_checkpoint_and_nothing_else() {
+    let mut store = Store::on(Rig::new());
+    // An index may name files that a saver would not have made, and those stay.
+    store.write(INDEX, store.write_shards(&model(0)).to_string());
+    store.write(SINGLE, reference(&model(0)));
+    let earlier = Checkpoint::open(store.path(SINGLE)).unwrap();
+    for name in [SINGLE, INDEX] {
+        fs::set_permissions(store.path(name), fs::Permissions::from_mode(0o640)).unwrap();
+    }
+    for (seed, count) in (1..).zip([3, 3, 3, 2, 2]) {
+        for (shards, name) in [(None, SINGLE), (Some(count), INDEX)] {
+            store.save(&model(seed), shards, |_| ()).unwrap();
+            assert!(on_host(&store.load(name).unwrap()) == model(seed));
+            let checkpoint = Checkpoint::open(store.path(name)).unwrap();
+            let file = checkpoint.entries()["mask"].file().metadata().unwrap();
+            assert_eq!(file.permissions().mode() & 0o777, 0o640);
+        }
+        assert_eq!(store.files().len(), 4 + count);
+    }
+    let tensors = earlier.load(&mut store.stager, &store.rig.stream).unwrap();
+    assert!(on_host(&tensors) == model(0));
+}
+
+#[test]
+fn a_new_shard_that_takes_a_lost_ones_name_is_kept() {
+    let mut store = Store::on(Rig::new());
+    store.save(&model(1), Some(1), |_| ()).unwrap();
+    fs::remove_file(store.path("model-00001-of-00001.safetensors")).unwrap();
+    store.save(&model(2), Some(1), |_| ()).unwrap();
+    assert!(on_host(&store.load(INDEX).unwrap()) == model(2));
+}
+
+#[test]
+fn a_save_that_runs_out_of_room_leaves_the_earlier_checkpoint_whole() {
+    in_subprocess(|| {
+        let mut store = Store::on(Rig::new());
+        for shards in [None, Some(3)] {
+            store.save(&model(1), shards, |_| ()).unwrap();
+        }
+        let before = store.files();
+        for (limit, words) in [(500_000, "tensor \"embedding\""), (20, "write failed")] {
+            for shards in [None, Some(3)] {
+                let result = store.save(&model(2), shards, |_| limit_file_size(limit));
+                limit_file_size(1 << 40);
+                let error = refused(result, ErrorKind::Io, words);
+                assert!(error.to_string().contains(".safetensors\": "), "{error}");
+                assert!(error.offset().is_none() && store.files() == before);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_failed_system_call_leaves_the_earlier_checkpoint_whole() {
+    if !intercept::is_possible() {
+        return;
+    }
+    let renames = [
+        #[cfg(target_arch = "x86_64")]
+        libc::SYS_rename,
+        libc::SYS_renameat,
+        libc::SYS_renameat2,
+    ];
+    let mut store = Store::on(Rig::new());
+    // The threads that the filter reaches must end with it, so the stager starts its own first.
+    for shards in [None, Some(2)] {
+        store.save(&model(1), shards, |_| ()).unwrap();
+    }
+    let before = store.files();
+    let mut save = |calls: &[_], errno, shards| {
+        let save = || store.save(&model(2), shards, |_| ());
+        let result = intercepting(calls, |_, _| Answer::Fail(errno), save);
+        assert_eq!(store.files() == before, result.is_err());
+        result
+    };
+    for shards in [None, Some(2)] {
+        refused(save(&renames, libc::EIO, shards), ErrorKind::Io, "rename");
+        let full = save(&[libc::SYS_fallocate], libc::ENOSPC, shards);
+        refused(full, ErrorKind::Io, "the new file needs");
+    }
+    let unsynced = save(&[libc::SYS_fsync], libc::EIO, Some(2));
+    refused(unsynced, ErrorKind::Io, "fsync");
+    save(&[libc::SYS_fallocate], libc::EOPNOTSUPP, None).unwrap();
+}
+
+#[test]
+fn a_failed_cuda_call_leaves_the_earlier_checkpoint_whole_and_no_memory_allocated() {
+    let mut store = Store::on(Rig::simulated(""));
+    for (shards, name) in [(None, SINGLE), (Some(3), INDEX)] {
+        store.save(&model(1), shards, |_| ()).unwrap();
+        let before = store.files();
+        for call in ["cuMemcpyDtoHAsync", "cuEventSynchronize"] {
+            for nth in [1, 2, 4] {
+                let fail = |rig: &Rig| rig.sim().fail(Fault::call(call).nth(nth));
+                refused(
+                    store.save(&model(2), shards, fail),
+                    ErrorKind::Cuda,
+                    "tensor",
+                );
+                assert!(store.files() == before);
+            }
+        }
+        for (fault, kind) in [
+            (Fault::call("cuMemAlloc").code(2), ErrorKind::OutOfMemory),
+            (Fault::call("cuMemcpyHtoDAsync").nth(3), ErrorKind::Cuda),
+        ] {
+            store.rig.sim().fail(fault);
+            refused(store.load(name), kind, ".safetensors\": ");
+            store.rig.sim().clear_faults();
+        }
+    }
+}
+
+#[test]
+fn bad_tensors_and_paths_are_refused_and_leave_no_file() {
+    let Store {
+        stager,
+        folder,
+        rig,
+    } = &mut Store::on(Rig::new());
+    let (gpu, invalid) = (rig.gpu::<u16>(2), ErrorKind::InvalidInput);
+    let mut save = |name, dtype, shape: &[usize], path: &str, shards| {
+        let (mut saver, path) = (Saver::new(), folder.path().join(path));
+        saver
+            .tensor("a", Dtype::F32, &[1], &gpu)
+            .tensor(name, dtype, shape, &gpu);
+        let result = match shards {
+            Some(count) => saver.save_shards(stager, &rig.stream, path, count),
+            None => saver.save(stager, &rig.stream, path),
+        };
+        assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+        result
+    };
+    for (path, shards) in [(SINGLE, None), (INDEX, Some(2))] {
+        let mut save = |name, dtype, shape| save(name, dtype, shape, path, shards);
+        refused(save("a", Dtype::U8, &[4]), invalid, "\"a\": two tensors");
+        refused(save("__metadata__", Dtype::U8, &[4]), invalid, "reserves");
+        refused(
+            save("b", Dtype::U8, &[usize::MAX, 2]),
+            invalid,
+            "\"b\": its shape",
+        );
+        refused(save("b", Dtype::F4, &[7]), invalid, "\"b\": its shape");
+        let words = "\"b\": F32 [2] takes 8 bytes, but it has 4";
+        refused(
+            save("b", Dtype::F32, &[2]),
+            ErrorKind::LengthMismatch,
+            words,
+        );
+    }
+    let mut save = |path, shards| save("b", Dtype::U8, &[4], path, shards);
+    refused(save(INDEX, None), invalid, "save_shards");
+    refused(save(SINGLE, Some(2)), invalid, "ends in");
+    refused(save(INDEX, Some(0)), invalid, "at least one");
+    refused(save(".", None), invalid, "not a regular file");
+    refused(
+        save("absent/model", None),
+        ErrorKind::Io,
+        "absent/model\": open failed",
+    );
+}
+
+fn file_with(header: &str, data: usize) -> Vec<u8> {
+    let len = (header.len() as u64).to_le_bytes();
+    [&len, header.as_bytes(), &vec![0; data]].concat()
+}
+
+#[track_caller]
+fn malformed(path: &Path, file: &str, words: &str) {
+    let error = refused(Checkpoint::open(path), ErrorKind::InvalidData, words).to_string();
+    assert!(error.contains(&format!("{file}\": ")), "{error}");
+    assert!(!error.contains(char::is_control), "{error:?}");
+}
+
+#[test]
+fn a_truncated_or_inconsistent_file_is_named_with_its_tensor() {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join(SINGLE);
+    let check = |bytes: &[u8], words: &str| {
+        fs::write(&path, bytes).unwrap();
+        malformed(&path, SINGLE, words);
+    };
+    let whole = reference(&model(1));
+    for len in [0, 7, 8, 100] {
+        check(&whole[..len], "end inside the header");
+    }
+    check(&whole[..whole.len() - 1], "tensor \"nibbles\"");
+    check(&whole[..500_000], "tensor \"embedding\"");
+    check(&[&whole[..], &[0]].concat(), "after the last tensor");
+    check(b"version https://git-lfs.github.com/spec/v1\n", "Git LFS");
+    check(&file_with("{\"a\":", 0), "not valid");
+    check(&file_with(r#"{"__metadata__":{"a":1}}"#, 0), "not valid");
+    for (dtype, shape, offsets) in [
+        ("F32", "[3]", "[4,12]"),
+        ("F32", "[2]", "[5,13]"),
+        ("F32", "[2]", "[3,11]"),
+        ("F32", "[2]", "[12,4]"),
+        ("F32", "[-2]", "[4,12]"),
+        ("F32", "[4294967296,4294967296]", "[4,12]"),
+        ("U8", "[1152921504606846976]", "[4,1152921504606846980]"),
+        ("F4", "[15]", "[4,12]"),
+        ("\\u001b[2J", "[2]", "[4,12]"),
+    ] {
+        let good = r#""good":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}"#;
+        let bad = format!(r#""dtype":"{dtype}","shape":{shape},"data_offsets":{offsets}"#);
+        let header = format!(r#"{{{good},"bad\n":{{{bad}}}}}"#);
+        check(&file_with(&header, 12), r#"tensor "bad\n""#);
+    }
+    refused(
+        Checkpoint::open(&folder),
+        ErrorKind::InvalidInput,
+        "not a regular file",
+    );
+    refused(
+        Checkpoint::open(folder.path().join("absent")),
+        ErrorKind::Io,
+        "absent\": open",
+    );
+}
+
+#[test]
+fn a_damaged_header_gives_an_error_or_tensors_within_the_file() {
+    let mut model = model(1);
+    model.retain(|_, tensor| tensor.2.len() < 1000);
+    let (whole, file) = (reference(&model), tempfile::NamedTempFile::new().unwrap());
+    let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
+    for _ in 0..1000 {
+        let mut bytes = whole.clone();
+        bytes[rng.usize(..whole.len())] = *rng.choice(b"\0\x010189,:[]{}\"e-F\xff").unwrap();
+        fs::write(&file, &bytes).unwrap();
+        let ours = Checkpoint::open(&file);
+        assert_eq!(ours.is_ok(), SafeTensors::deserialize(&bytes).is_ok());
+        for entry in ours.iter().flat_map(|it| it.entries().values()) {
+            assert!(entry.offset() as usize + entry.bytes() <= bytes.len());
+            accepted += 1;
+        }
+    }
+    assert!(accepted > 0);
+}
+
+#[test]
+fn an_index_that_disagrees_with_its_shards_is_named_with_the_tensor() {
+    let store = Store::on(Rig::new());
+    let good = store.write_shards(&model(1));
+    let with = |name: &str, shard: Value| {
+        let mut index = good.clone();
+        index["weight_map"][name] = shard;
+        store.write(INDEX, index.to_string())
+    };
+    malformed(
+        &with("ghost", json!("a.safetensors")),
+        INDEX,
+        "\"ghost\": it is missing",
+    );
+    malformed(
+        &with("mask", json!("a.safetensors")),
+        "b.safetensors",
+        "tensor \"mask\"",
+    );
+    malformed(
+        &with("mask", json!("../b.safetensors")),
+        INDEX,
+        "\"mask\": its shard",
+    );
+    malformed(
+        &with("mask", json!(store.path("b.safetensors"))),
+        INDEX,
+        "outside",
+    );
+    malformed(&with("mask", json!(3)), INDEX, "no index");
+    let lost = Checkpoint::open(with("ghost", json!("lost.safetensors")));
+    let error = refused(lost, ErrorKind::Io, "lost.safetensors\": open failed");
+    assert!(error.to_string().contains("tensor \"ghost\""));
+    for text in ["", "[]", "{}", "{\"weight_map\":"] {
+        malformed(&store.write(INDEX, text), INDEX, "no index");
+    }
+    let shard = fs::read(store.path("a.safetensors")).unwrap();
+    store.write("a.safetensors", &shard[..shard.len() - 1]);
+    let index = store.write(INDEX, good.to_string());
+    malformed(&index, "a.safetensors", "tensor \"embedding\"");
+}
+
+#[test]
+fn a_file_that_shrinks_once_open_is_named_with_its_tensor() {
+    let mut store = Store::on(Rig::new());
+    let whole = reference(&model(1));
+    let checkpoint = Checkpoint::open(store.write(SINGLE, &whole)).unwrap();
+    store.write(SINGLE, &whole[..500_000]);
+    let result = checkpoint.load(&mut store.stager, &store.rig.stream);
+    refused(
+        result,
+        ErrorKind::Io,
+        "model.safetensors\": tensor \"embedding\"",
+    );
+}
+
+#[test]
+fn an_index_too_long_to_be_opened_does_not_replace_the_earlier_one() {
+    let (rig, folder) = (Rig::new(), TempDir::new().unwrap());
+    let (gpu, index) = (rig.gpu::<u8>(1), folder.path().join(INDEX));
+    let save = |len: usize| {
+        let mut saver = Saver::new();
+        for letter in ["a", "b"] {
+            saver.tensor(letter.repeat(len), Dtype::U8, &[1], &gpu);
+        }
+        saver.save_shards(&mut Stager::new(&rig.device), &rig.stream, &index, 2)
+    };
+    save(1).unwrap();
+    // Each shard's header has room for its one name.
+    refused(save(50_000_000), ErrorKind::InvalidInput, "over 100 MB");
+    let earlier = Checkpoint::open(&index).unwrap();
+    assert!(earlier.entries().keys().eq(["a", "b"]));
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 3);
+}

@@ -1,0 +1,223 @@
+//! How threads and tasks wait: by each mode, asleep, and at a cost that follows the streams.
+
+use std::{
+    fs,
+    pin::Pin,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    task::{Context, Waker},
+    thread,
+    time::Duration,
+};
+
+use pinmem::{DeviceBuffer, ErrorKind, Part, Pieces, Rows, WaitMode};
+
+use crate::future::block_on;
+use crate::support::{
+    Machine, Rig, assert_same, eventually, in_subprocess, pattern, race_size, refused, wipe,
+};
+
+const MODES: [WaitMode; 3] = [WaitMode::Auto, WaitMode::Spin, WaitMode::Sleep];
+
+#[test]
+fn every_mode_waits_until_the_data_is_there() {
+    let (rig, data) = (Rig::new(), pattern(race_size(), 1));
+    let (mut gpu, mut host) = (rig.uploaded(&data), rig.host::<u8>(data.len()));
+    for mode in MODES {
+        rig.device.set_wait_mode(mode);
+        rig.delay(&rig.stream);
+        rig.stream.download_blocking(&gpu, &mut host).unwrap();
+        assert_same(&host, &data);
+        wipe(&mut host);
+        rig.delay(&rig.stream);
+        let transfer = rig.stream.download(gpu, host).unwrap();
+        rig.stream.synchronize().unwrap();
+        assert!(transfer.is_done().unwrap());
+        (gpu, host) = transfer.wait().unwrap();
+        assert_same(&host, &data);
+        wipe(&mut host);
+    }
+}
+
+/// How often this thread has gone to sleep of its own accord.
+fn sleeps() -> u64 {
+    let status = fs::read_to_string("/proc/thread-self/status").unwrap();
+    let line = status
+        .lines()
+        .find_map(|l| l.strip_prefix("voluntary_ctxt_switches:"));
+    line.unwrap().trim().parse().unwrap()
+}
+
+/// A spinning wait polls the simulator thousands of times between two sleeps.
+#[test]
+fn a_long_wait_sleeps_between_its_polls_unless_it_is_left_to_cuda() {
+    for mode in MODES {
+        let rig = Rig::simulated("");
+        rig.device.set_wait_mode(mode);
+        let (host, mut gpu) = (rig.host::<u8>(8), rig.gpu::<u8>(8));
+        let (sim, hold) = (rig.sim(), rig.sim().hold(rig.stream.as_raw()));
+        let polls = || sim.calls("cuEventQuery") + sim.calls("cuStreamQuery");
+        let before = polls();
+        let slept = thread::scope(|threads| {
+            let waiter = threads.spawn(|| {
+                let before = sleeps();
+                rig.stream.upload_blocking(&host, &mut gpu).unwrap();
+                sleeps() - before
+            });
+            eventually("it waits", || polls() > before || sim.waiters() == 1);
+            thread::sleep(Duration::from_millis(200));
+            drop(hold);
+            waiter.join().unwrap()
+        });
+        let polls = polls() - before;
+        match mode {
+            WaitMode::Spin => assert_eq!(polls, 0),
+            WaitMode::Sleep => assert!(polls <= slept + 5, "{polls} polls, {slept} sleeps"),
+            // Even at one poll every 0.5 µs, growing pauses fit under 700 into the 2 ms of spinning.
+            _ => assert!(
+                slept > 0 && polls <= slept + 750,
+                "{polls} polls, {slept} sleeps"
+            ),
+        }
+    }
+}
+
+#[test]
+fn a_wait_ends_although_another_thread_keeps_the_stream_busy() {
+    in_subprocess(|| {
+        let rig = Rig::new();
+        let (host, mut gpu, done) = (rig.host::<u8>(8), rig.gpu::<u8>(8), AtomicBool::new(false));
+        thread::scope(|threads| {
+            threads.spawn(|| {
+                let mut last = rig.stream.record().unwrap();
+                while !done.load(SeqCst) {
+                    rig.launch(&rig.stream, c"spin", 1, &[1_000_000]).unwrap();
+                    let next = rig.stream.record().unwrap();
+                    std::mem::replace(&mut last, next).wait().unwrap();
+                }
+            });
+            for _ in 0..10 {
+                rig.stream.upload_blocking(&host, &mut gpu).unwrap();
+            }
+            done.store(true, SeqCst);
+        });
+    });
+}
+
+#[test]
+fn an_event_can_be_awaited_and_reports_a_lost_context() {
+    in_subprocess(|| {
+        let (rig, data) = (Rig::new(), pattern(race_size(), 2));
+        let (gpu, host) = (rig.uploaded(&data), rig.host::<u8>(data.len()));
+        rig.delay(&rig.stream);
+        let transfer = rig.stream.download(gpu, host).unwrap();
+        block_on(rig.stream.record().unwrap()).0.unwrap();
+        assert!(transfer.is_done().unwrap());
+
+        let rig = Rig::on(Machine::simulated("").allow_leaks());
+        let event = rig.stream.record().unwrap();
+        rig.sim().kill_contexts(700);
+        refused(block_on(event).0, ErrorKind::ContextLost, "(700)");
+    });
+}
+
+/// Hands a future to the background thread.
+fn watched<F: IntoFuture<IntoFuture: Unpin>>(future: F) -> F::IntoFuture {
+    let mut future = future.into_future();
+    let polled = Pin::new(&mut future).poll(&mut Context::from_waker(Waker::noop()));
+    assert!(polled.is_pending());
+    future
+}
+
+#[test]
+fn only_the_first_event_of_each_stream_is_polled() {
+    const STREAMS: u64 = 4;
+    let rig = Rig::simulated("");
+    let (sim, mut gpu) = (
+        rig.sim(),
+        rig.gpu::<u8>(STREAMS as usize).into_chunks(1).unwrap(),
+    );
+    let stalled: Vec<_> = (0..STREAMS).map(|_| rig.new_stream()).collect();
+    let holds: Vec<_> = stalled.iter().map(|s| sim.hold(s.as_raw())).collect();
+    let mut pending = Vec::new();
+    for stream in &stalled {
+        stream.upload(rig.host(1), gpu.remove(0)).unwrap().detach();
+        pending.extend((0..500).map(|_| watched(stream.record().unwrap())));
+    }
+    let ends = (rig.host::<u8>(1), rig.gpu::<u8>(1));
+    let (start, before) = (std::time::Instant::now(), sim.calls("cuEventQuery"));
+    let ends = block_on(rig.stream.upload(ends.0, ends.1).unwrap())
+        .0
+        .unwrap();
+    let polls = sim.calls("cuEventQuery") - before;
+    // Each of the two threads polls a stream at most every 10 µs; one sweep would take 2,000 polls.
+    let rounds = start.elapsed().as_micros() as u64 / 10 + 1;
+    assert!(
+        polls <= 2 * (STREAMS + 1) * rounds && polls < 2000.max(rounds),
+        "{polls}"
+    );
+    drop(holds);
+    pending
+        .into_iter()
+        .for_each(|future| block_on(future).0.unwrap());
+    drop(ends);
+}
+
+#[test]
+fn an_earlier_event_that_is_watched_later_does_not_wait_for_the_later_one() {
+    let rig = Rig::new();
+    let (other, gpu) = (rig.new_stream(), rig.gpu::<u8>(1));
+    let (host, behind) = (rig.host::<u8>(1), (rig.host::<u8>(1), rig.gpu(1)));
+    rig.delay(&rig.stream);
+    rig.stream.synchronize().unwrap();
+    rig.delay(&rig.stream);
+    let early = rig.stream.upload(host, gpu).unwrap();
+    let late = rig.stalled(&other, || {
+        let gate = other.upload(behind.0, behind.1).unwrap();
+        rig.stream.wait_event(gate.event()).unwrap();
+        let late = watched(rig.stream.record().unwrap());
+        (late, gate, block_on(early).0.unwrap())
+    });
+    block_on(late.0).0.unwrap();
+}
+
+#[test]
+fn a_middling_blocking_copy_spins_in_cuda_only_on_an_idle_stream() {
+    let rig = Rig::simulated("");
+    let (host, mut gpu) = (rig.host::<u8>(1 << 20), rig.gpu::<u8>(1 << 20));
+    let spins = || rig.sim().calls("cuStreamSynchronize");
+    let before = spins();
+    rig.stream.upload_blocking(&host, &mut gpu).unwrap();
+    assert_eq!(spins(), before + 1);
+
+    let earlier = rig.stream.upload(rig.host::<u8>(1), rig.gpu(1)).unwrap();
+    rig.stream.upload_blocking(&host, &mut gpu).unwrap();
+    assert!(earlier.is_done().unwrap());
+    rig.device.set_wait_mode(WaitMode::Sleep);
+    rig.stream.upload_blocking(&host, &mut gpu).unwrap();
+    assert_eq!(spins(), before + 1);
+}
+
+#[test]
+fn a_copy_that_can_take_long_for_its_size_is_not_left_to_cudas_spinning() {
+    let rig = Rig::simulated("");
+    let (host, mut gpu) = (rig.host::<u8>(32 << 20), rig.gpu::<u8>(32 << 20));
+    let (data, up) = (&host[..64 << 10], &rig.stream);
+    let mut spins = |copy: &dyn Fn(&mut DeviceBuffer<u8>) -> pinmem::Result<()>| {
+        // The first batch also loads its kernel.
+        copy(&mut gpu).unwrap();
+        let before = rig.sim().calls("cuStreamSynchronize");
+        copy(&mut gpu).unwrap();
+        rig.sim().calls("cuStreamSynchronize") > before
+    };
+    let rows = |gpu: &mut DeviceBuffer<u8>, width: usize, fill: bool| {
+        let rows = Rows::new(Part::new(gpu, ..2 * data.len()), width, 2 * width);
+        up.upload_blocking(data, if fill { rows.fill(0) } else { rows })
+    };
+    assert!(spins(&|gpu| rows(gpu, 2048, false)));
+    assert!(!spins(&|gpu| rows(gpu, 2048, true)), "a fill");
+    assert!(!spins(&|gpu| rows(gpu, 16, false)), "narrow rows");
+    let blocks = || (0..16).map(|number| 2 * number);
+    let scatter = |gpu: &mut _| up.upload_blocking(data, Pieces::blocks([gpu], 4096, blocks()));
+    assert!(!spins(&scatter), "a kernel");
+    assert!(!spins(&|gpu| up.upload_blocking(&host, gpu)), "a long copy");
+}
