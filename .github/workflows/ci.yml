@@ -1,0 +1,41 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  ci:
+    name: ${{ matrix.step }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        # `.ci/run lint` checks that these are all of its steps.
+        step: [lint, layers, api, fuzz, model, targets, sanitize, bindings, package, checkpoints, outside, test]
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          # The API check compares with the released commit.
+          fetch-depth: 0
+          persist-credentials: false
+      # A newer compiler brings new lints, and rustdoc JSON that the API check may not read yet.
+      - run: |
+          rustup toolchain install 1.95.0 --profile minimal --component clippy,rustfmt
+          rustup default 1.95.0
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: .ci/run ${{ matrix.step }}
