@@ -1,8 +1,10 @@
 //! The memory check. Pinning more than the machine or a cgroup can give would end in the
 //! out-of-memory killer, so such a request is refused with an error instead.
 
+use std::cell::LazyCell;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{RwLock, RwLockReadGuard};
 use std::thread;
 use std::time::Duration;
 
@@ -17,6 +19,11 @@ use crate::sync::{Mutex, lock};
 /// not show yet.
 static RESERVED: AtomicUsize = AtomicUsize::new(0);
 
+/// Read-locked by each request that CUDA is pinning in one call. Its pages come to show in the
+/// system's figures while all of them are still in [`RESERVED`], so they can count twice. Taking the
+/// write lock waits until no such call is under way.
+static IN_ONE_CALL: RwLock<()> = RwLock::new(());
+
 /// Finding out which pages of a range are in RAM is slow, so a request for up to a 32nd of the
 /// available memory is taken to need all of it. Other requests are denied that much at most, while
 /// it is being pinned. The figure is a choice.
@@ -25,7 +32,11 @@ const SMALL_SHARE: u64 = 32;
 /// Permission to pin, held until the pages show in the system's own figures. The default one is for
 /// a request that is not checked.
 #[derive(Default)]
-pub(super) struct Admission(Option<Mutex<Progress>>);
+pub(super) struct Admission {
+    progress: Option<Mutex<Progress>>,
+    /// Fields go after `drop` has run, so this outlasts the reservation.
+    in_one_call: Option<RwLockReadGuard<'static, ()>>,
+}
 
 /// How far the faulting of an admitted request has come.
 struct Progress {
@@ -56,13 +67,27 @@ impl Admission {
         {
             return Ok(Self::default());
         }
-        // A system that does not tell its limits is left to the driver.
-        let progress = match MemoryLimits::read() {
-            Ok(limits) => Some(reserve_for(&limits, bytes, demand)?),
-            Err(_) => None,
+        let demand = LazyCell::new(demand);
+        let admit = || match MemoryLimits::read() {
+            Ok(limits) => reserve_for(&limits, bytes, || *demand).map(Some),
+            // A system that does not tell its limits is left to the driver.
+            Err(_) => Ok(None),
         };
+        let progress = admit().or_else(|_| {
+            let _counted_once = IN_ONE_CALL.write();
+            admit()
+        })?;
         UNCHECKED.store(0, Ordering::Relaxed);
-        Ok(Self(progress.map(Mutex::new)))
+        Ok(Self {
+            progress: progress.map(Mutex::new),
+            in_one_call: None,
+        })
+    }
+
+    /// Says that CUDA will pin the whole request in one call. A request that does not fit beside
+    /// this one waits until it is dropped, so none of the user's code may run before that.
+    pub fn expect_one_call(&mut self) {
+        self.in_one_call = self.progress.as_ref().and_then(|_| IN_ONE_CALL.read().ok());
     }
 
     /// Notes that a registration has pinned its first `done` bytes, which the system's figures now
@@ -71,7 +96,7 @@ impl Admission {
     /// It is not known which pieces need the new memory. So the most that the rest could need stays
     /// reserved, and the request is refused only if not even the least would fit.
     pub fn after_pinning(&self, done: usize) -> Result<()> {
-        let Some(mut progress) = self.0.as_ref().map(lock) else {
+        let Some(mut progress) = self.progress.as_ref().map(lock) else {
             return Ok(());
         };
         let shown = progress.remaining.saturating_sub(progress.asked - done);
@@ -89,7 +114,7 @@ impl Admission {
     /// Other processes may have been admitted for the same free memory, so the limits are read
     /// again whenever a share of the spare memory has been faulted. With ample room that is never.
     pub fn next_step(&self, wanted: usize) -> Result<usize> {
-        let Some(mut progress) = self.0.as_ref().map(lock) else {
+        let Some(mut progress) = self.progress.as_ref().map(lock) else {
             return Ok(wanted);
         };
         if progress.refusal.is_none() && progress.is_due() {
@@ -111,7 +136,7 @@ impl Admission {
 
 impl Drop for Admission {
     fn drop(&mut self) {
-        if let Some(progress) = &self.0 {
+        if let Some(progress) = &self.progress {
             RESERVED.fetch_sub(lock(progress).remaining, Ordering::Relaxed);
         }
     }

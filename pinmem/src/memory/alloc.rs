@@ -347,7 +347,7 @@ impl AllocOptions {
         let hugetlb = self.huge_pages == Some(HugePages::Hugetlb);
         let checked = !self.unchecked && !hugetlb;
         let admit = || Admission::new(bytes, || Demand::all_new(bytes));
-        let admission = checked.then(admit).transpose()?.unwrap_or_default();
+        let mut admission = checked.then(admit).transpose()?.unwrap_or_default();
         let api = match method {
             Method::Driver => Api::Driver,
             Method::Runtime => Api::Runtime,
@@ -373,7 +373,9 @@ impl AllocOptions {
                 return Region::from_pages(device, pages, bytes, flags, self.piece, fill_to);
             }
         };
+        admission.expect_one_call();
         let region = Region::allocate(device, api, bytes, align, flags)?;
+        drop(admission);
         // SAFETY: the allocation is ours alone.
         unsafe { fill(region.start, bytes, Fresh::Dirty, data, self.threads) }?;
         Ok(region)

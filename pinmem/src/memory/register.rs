@@ -349,7 +349,10 @@ impl RegisterOptions {
         }
         let checked = !self.unchecked && !flags.contains(RegisterFlags::IO_MEMORY);
         let admit = || Admission::new(bytes, || residency::demand(&range));
-        let admission = checked.then(admit).transpose()?.unwrap_or_default();
+        let mut admission = checked.then(admit).transpose()?.unwrap_or_default();
+        if self.piece.is_none() {
+            admission.expect_one_call();
+        }
         // Pinned page cache shows in the limits only once the whole range is registered.
         let (has_cache, mut done) = (mappings.iter().any(|it| it.is_page_cache()), 0);
         let prepare = |end| match has_cache {

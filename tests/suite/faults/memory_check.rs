@@ -12,12 +12,13 @@ use std::{
         unix::fs::{FileExt, PermissionsExt, fchown},
     },
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    thread,
 };
 
 use libc::c_long;
 use memmap2::{Advice, MmapMut, MmapOptions};
 use pinmem::{
-    AllocOptions, ErrorKind, MemoryLimits, PinnedBuffer, RegisterOptions, Registered,
+    AllocOptions, ErrorKind, MemoryLimits, Method, PinnedBuffer, RegisterOptions, Registered,
     RegisteredReadOnly,
 };
 use tempfile::NamedTempFile;
@@ -29,7 +30,7 @@ use super::{
     mapped_files::{folder, read_only, writable},
     skip,
 };
-use crate::support::{Rig, in_subprocess, pattern, refused};
+use crate::support::{Rig, eventually, in_subprocess, pattern, refused};
 
 const LEN: usize = 16 * MIB;
 
@@ -403,6 +404,42 @@ fn a_request_that_just_fits_is_not_refused_for_its_own_pages() {
                 .threads(4)
                 .zeroed::<u8>(&rig.device, 150 * MIB);
             assert!(rig.is_pinned(buffer.unwrap().as_ptr()));
+        },
+    );
+}
+
+/// CUDA pins a whole request in one call, during which its pages come to show in the figures.
+#[test]
+fn memory_that_cuda_is_pinning_is_not_counted_twice() {
+    let shown = AtomicUsize::new(0);
+    let available = || 28 * MIB - shown.load(Relaxed);
+    on_a_machine(
+        available,
+        |_, _| Answer::Proceed,
+        |rig| {
+            let driver = AllocOptions::new().method(Method::Driver);
+            let allocate = || drop(driver.zeroed::<u8>(&rig.device, LEN).unwrap());
+            let register = || {
+                let options = RegisterOptions::new();
+                (options.with_slice(&rig.device, &mut anonymous(), |_| Ok(()))).unwrap()
+            };
+            let cases: [(_, &(dyn Fn() + Sync)); 2] = [
+                ("cuMemHostRegister", &register),
+                ("cuMemHostAlloc", &allocate),
+            ];
+            for (call, pin) in cases {
+                shown.store(0, Relaxed);
+                let before = rig.sim().calls(call);
+                rig.sim().set(&format!("delay={call}:300"));
+                thread::scope(|threads| {
+                    threads.spawn(pin);
+                    eventually("CUDA is called", || rig.sim().calls(call) > before);
+                    shown.store(LEN, Relaxed);
+                    driver.zeroed::<u8>(&rig.device, 10 * MIB).unwrap();
+                    let more = driver.zeroed::<u8>(&rig.device, 14 * MIB);
+                    refused(more, ErrorKind::OutOfMemory, "12.0 MiB is available");
+                });
+            }
         },
     );
 }
