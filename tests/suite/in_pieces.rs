@@ -7,6 +7,7 @@ use std::{
     fs,
     ops::ControlFlow::{self, Break, Continue},
     panic::{AssertUnwindSafe, catch_unwind},
+    sync::Barrier,
     thread,
 };
 
@@ -317,6 +318,64 @@ fn an_observer_can_copy_the_neighbours_of_a_slice_in_release_but_not_the_slice()
         let pin = || existing_memory().with_read_only_slice(&rig.device, slice, |_| Ok(()));
         watch_pinning(observer, pin).unwrap();
         assert!(releases >= 2);
+    });
+}
+
+#[test]
+fn observers_that_would_wait_for_each_others_release_are_refused() {
+    in_subprocess(|| {
+        let (rig, both) = (Rig::new(), Barrier::new(2));
+        let [x, y] = [1, 2].map(|seed| pattern(2 * PIECE, seed));
+        let release = |own: &[u8], other: &[u8]| {
+            let (mut gpu, mut copied) = (rig.gpu::<u8>(other.len()), None);
+            let observer = |progress: PinProgress| {
+                if progress.releasing && copied.is_none() {
+                    both.wait();
+                    copied = Some(rig.stream.upload_blocking(other, &mut gpu));
+                    both.wait();
+                }
+                Continue(())
+            };
+            let pin = || existing_memory().with_read_only_slice(&rig.device, own, |_| Ok(()));
+            watch_pinning(observer, pin).unwrap();
+            refused(
+                copied.unwrap(),
+                ErrorKind::InvalidInput,
+                "middle of unpinning",
+            );
+        };
+        thread::scope(|threads| {
+            threads.spawn(|| release(&x, &y));
+            release(&y, &x);
+        });
+    });
+}
+
+/// Each thread fails halfway through a slice whose second half the other has lent.
+#[test]
+fn a_failure_halfway_waits_for_no_loan_of_the_rest() {
+    in_subprocess(|| {
+        let (rig, both) = (Rig::new(), Barrier::new(2));
+        let [x, y] = [1, 2].map(|seed| pattern(4 * PIECE, seed));
+        let work = |lent: &[u8], other: &[u8]| {
+            let launch = |_| {
+                both.wait();
+                let pinned = existing_memory().with_read_only_slice(&rig.device, other, |_| Ok(()));
+                refused(pinned, ErrorKind::AlreadyPinned, "pinmem holds");
+                both.wait();
+                Ok(())
+            };
+            let half = &lent[2 * PIECE..];
+            let lend = |half: &[u8]| rig.stream.scope(|s| s.lend(half, launch).map(drop));
+            let lent = RegisterOptions::new().with_read_only_slice(&rig.device, half, lend);
+            lent.unwrap();
+        };
+        thread::scope(|threads| {
+            threads.spawn(|| work(&x, &y));
+            work(&y, &x);
+        });
+        assert_unpinned(&rig, &x);
+        assert_unpinned(&rig, &y);
     });
 }
 

@@ -37,7 +37,8 @@ thread_local! {
 /// The observer runs in the middle of that call. So a copy of a slice that is being released, or a
 /// `lease` or `reserve` that would wait for the pool that it is told about, gives
 /// [`InvalidInput`](crate::ErrorKind::InvalidInput), and that pool's `trim` frees nothing. Other
-/// threads and tasks wait for the call instead, so the observer must not wait for one that uses either.
+/// threads and tasks wait for the call instead, so the observer must not wait for one that uses
+/// either. Two observers must therefore not lease from each other's pools.
 ///
 /// ```
 /// # cuda_sim::restart_on_simulator();

@@ -130,23 +130,23 @@ impl Region {
     /// Before each piece, `prepare` is called with the offset of its end.
     ///
     /// If a later piece fails, others may have begun to copy from the earlier ones. So `quiesce` is
-    /// called before those are released.
+    /// called with their size in bytes before they are released.
     ///
     /// # Safety
     /// The range stays mapped until [`release`](Self::release) succeeds or the region drops. Once
-    /// `quiesce` has returned, the GPU does not use it.
+    /// `quiesce` has returned, the GPU does not use those bytes.
     pub(super) unsafe fn register(
         device: &Device,
         request: Request,
         mappings: &[Mapping],
         prepare: impl FnMut(usize) -> Result<()>,
-        quiesce: &dyn Fn(),
+        quiesce: &dyn Fn(usize),
     ) -> Result<Self> {
         let mut registration = Registration::new(request, Origin::Registered(request.api));
         // SAFETY: the caller's promise.
         let outcome = unsafe { registration.register(device, prepare) };
-        if outcome.is_err() && registration.has_begun() {
-            quiesce();
+        if let (Err(_), pinned @ 1..) = (&outcome, registration.pinned_bytes()) {
+            quiesce(pinned);
         }
         let first = request.start.addr().get();
         let backing = |_cache| Backing::Registered {

@@ -185,7 +185,7 @@ impl RegisterOptions {
         // SAFETY: the slice outlives the region, which is released or dropped below. Transfers
         // can borrow it only through the closure's argument, so they end before it returns.
         let mut region =
-            unsafe { self.slice_region(device, slice, RegisterFlags::empty(), &|| ()) }?;
+            unsafe { self.slice_region(device, slice, RegisterFlags::empty(), &drop) }?;
         let result = f(slice);
         let released = release_borrowed(&mut region);
         result.and_then(|value| released.map(|()| value))
@@ -223,16 +223,16 @@ impl RegisterOptions {
         slice: &[T],
         f: impl FnOnce(&[T]) -> Result<R>,
     ) -> Result<R> {
-        let start = slice.as_ptr().addr();
-        let shared = shared::REGISTRY.announce(start..start + size_of_val(slice));
+        let (start, bytes) = (slice.as_ptr().addr(), size_of_val(slice));
+        let shared = shared::REGISTRY.announce(start..start + bytes);
         // The registration's own error is the one to report, so that of this wait is dropped.
-        let quiesce = || drop(shared.close());
+        let quiesce = |pinned| drop(shared.close(pinned));
         // SAFETY: the slice outlives the region. Even if `f` panics, all work on the slice is
         // waited for before the region is released.
         let mut region =
             unsafe { self.slice_region(device, slice, RegisterFlags::READ_ONLY, &quiesce) }?;
         let result = panic::catch_unwind(panic::AssertUnwindSafe(|| f(slice)));
-        let released = shared.close().and(release_borrowed(&mut region));
+        let released = shared.close(bytes).and(release_borrowed(&mut region));
         let value = result.unwrap_or_else(|payload| panic::resume_unwind(payload))?;
         released.map(|()| value)
     }
@@ -262,7 +262,7 @@ impl RegisterOptions {
         let start =
             NonNull::new(start).ok_or_else(|| Error::invalid("cannot register a null pointer"))?;
         // SAFETY: the caller's promise.
-        let region = unsafe { self.region(device, start, bytes, RegisterFlags::empty(), &|| ()) }?;
+        let region = unsafe { self.region(device, start, bytes, RegisterFlags::empty(), &drop) }?;
         let read_only = (self.flags).is_some_and(|flags| flags.contains(RegisterFlags::READ_ONLY));
         Ok(RawRegistration {
             region,
@@ -279,7 +279,7 @@ impl RegisterOptions {
     ) -> Result<RegisteredOwner<O>, Rejected<O>> {
         // SAFETY: an `Owner`'s elements stay put when it moves, and `RegisteredOwner` drops it only after the
         // region has been released.
-        match unsafe { self.slice_region(device, &owner, access, &|| ()) } {
+        match unsafe { self.slice_region(device, &owner, access, &drop) } {
             Ok(region) => Ok(RegisteredOwner::new(region, owner)),
             Err(error) => Err(Rejected::new(error, owner)),
         }
@@ -294,7 +294,7 @@ impl RegisterOptions {
         device: &Device,
         slice: &[T],
         access: RegisterFlags,
-        quiesce: &dyn Fn(),
+        quiesce: &dyn Fn(usize),
     ) -> Result<Region> {
         let special = self.flags.unwrap_or_default() - RegisterFlags::default() - access;
         if special.contains(RegisterFlags::READ_ONLY) {
@@ -321,7 +321,7 @@ impl RegisterOptions {
         start: NonNull<u8>,
         bytes: usize,
         access: RegisterFlags,
-        quiesce: &dyn Fn(),
+        quiesce: &dyn Fn(usize),
     ) -> Result<Region> {
         alloc::check_piece(self.piece)?;
         let common = alloc::usable_flags(device, self.flags.map(AllocFlags::of_registration))?;

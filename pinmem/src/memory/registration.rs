@@ -96,9 +96,9 @@ impl Registration {
         Err(Error::new(ErrorKind::Cancelled, message))
     }
 
-    /// Whether any piece is registered.
-    pub fn has_begun(&self) -> bool {
-        !self.pinned.is_empty()
+    /// How many bytes are registered, from the start of the range.
+    pub fn pinned_bytes(&self) -> usize {
+        self.pinned.iter().map(|piece| piece.range.len()).sum()
     }
 
     /// Unregisters each piece, from the last, and then calls `discard` with its offsets. A piece

@@ -105,14 +105,13 @@ fn overlap(range: &Range<usize>, others: &[Range<usize>]) -> bool {
 }
 
 impl<E> State<E> {
-    /// The threads whose registrations are in `phase` and overlap `ranges`.
-    fn owners(&self, phase: Phase, ranges: &[Range<usize>]) -> impl Iterator<Item = ThreadId> {
-        let concerned = move |it: &&Entry<E>| it.phase == phase && overlap(&it.range, ranges);
-        self.entries.iter().filter(concerned).map(|it| it.thread)
+    /// Whether a registration that overlaps `ranges` is in `phase`.
+    fn is_in(&self, phase: Phase, ranges: &[Range<usize>]) -> bool {
+        (self.entries.iter()).any(|it| it.phase == phase && overlap(&it.range, ranges))
     }
 
     fn is_draining(&self, ranges: &[Range<usize>]) -> bool {
-        self.owners(Phase::Draining, ranges).next().is_some()
+        self.is_in(Phase::Draining, ranges)
     }
 
     /// Whether a draining registration waits for any access that `matches`.
@@ -152,14 +151,16 @@ impl<E> Registry<E> {
         while defers(&state) && !state.waits_for(|held| held.kind == AccessKind::Loan) {
             state = self.wait_while(state, LONGEST_DEFERRAL, defers);
         }
-        // The registration could not end while its own thread waited here.
-        if state.owners(Phase::Closed, &ranges).any(|it| it == thread) {
+        let closed = |state: &State<E>| state.is_in(Phase::Closed, &ranges);
+        // A thread's own release cannot end while it waits here. So it could wait for itself, or
+        // for another thread that is waiting here for it.
+        let own_release = |it: &Entry<E>| it.phase == Phase::Closed && it.thread == thread;
+        if closed(&state) && state.entries.iter().any(own_release) {
             return Err(Error::invalid(
-                "this thread is in the middle of unpinning that slice, so an observer of \
-                 `watch_pinning` cannot use it; do so once the call has returned",
+                "a call is in the middle of unpinning that slice, and an observer of \
+                 `watch_pinning` cannot wait for it; use the slice once the call has returned",
             ));
         }
-        let closed = |state: &State<E>| state.owners(Phase::Closed, &ranges).next().is_some();
         let mut state = self.wait_while(state, Duration::MAX, closed);
         state.last_id += 1;
         let id = state.last_id;
@@ -190,7 +191,7 @@ impl<E> Registry<E> {
         SharedRegistration {
             registry: self,
             id: id.unwrap_or_default(),
-            range,
+            start: range.start,
         }
     }
 
@@ -259,17 +260,22 @@ impl<E> Drop for SliceAccess<'_, E> {
 pub(crate) struct SharedRegistration<'a, E = Arc<RawEvent>> {
     registry: &'a Registry<E>,
     id: u64,
-    range: Range<usize>,
+    start: usize,
 }
 
 impl<E: WorkEnd> SharedRegistration<'_, E> {
-    /// Waits for all work on the range. No more starts until this value is dropped.
-    pub fn close(&self) -> Result<()> {
+    /// Waits for all work on the first `pinned` bytes, which are those that CUDA has registered. No
+    /// more starts there until this value is dropped.
+    ///
+    /// Work on the rest does not depend on this registration. It may be a loan that began earlier,
+    /// whose closure is waiting for this thread.
+    pub fn close(&self, pinned: usize) -> Result<()> {
         fork::refuse_in_child()?;
         let (registry, thread) = (self.registry, current_thread().id());
+        let range = self.start..self.start + pinned;
         let enter = |state: &mut State<E>, phase| {
             if let Some(entry) = state.entry(self.id) {
-                entry.phase = phase;
+                (entry.phase, entry.range) = (phase, range.clone());
             }
         };
         let mut state = lock(&registry.state);
@@ -282,7 +288,7 @@ impl<E: WorkEnd> SharedRegistration<'_, E> {
         // this registration began, so it does not depend on it.
         let mut state = registry.wait_while(state, Duration::MAX, |state| {
             let mut others = state.accesses.values().filter(|held| held.thread != thread);
-            others.any(|held| overlap(&self.range, &held.ranges))
+            others.any(|held| overlap(&range, &held.ranges))
         });
         enter(&mut state, Phase::Closed);
         let work = state.entry(self.id).map(|entry| mem::take(&mut entry.work));

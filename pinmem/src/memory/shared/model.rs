@@ -54,7 +54,7 @@ impl Memory {
         let registration = self.registry.announce(0..10);
         *lock(&self.copies) = Some(Vec::new());
         thread::yield_now();
-        registration.close().unwrap();
+        registration.close(10).unwrap();
         let copies = lock(&self.copies).take().unwrap();
         assert!(
             copies.iter().all(Ended::is_known_done),
@@ -119,7 +119,20 @@ fn a_thread_that_holds_back_goes_on_once_another_registration_waits_for_it() {
         },
         |memory| {
             let _lent = memory.access(0..5);
-            memory.registry.announce(20..30).close().unwrap();
+            memory.registry.announce(20..30).close(10).unwrap();
         },
+    ]);
+}
+
+#[test]
+fn a_registration_that_failed_halfway_waits_for_no_loan_of_the_rest() {
+    fn fail_inside_a_loan(memory: &Memory, lent: usize, failing: usize) {
+        let _lent = memory.access(lent + 5..lent + 10);
+        let registration = memory.registry.announce(failing..failing + 10);
+        registration.close(5).unwrap();
+    }
+    check(&[
+        |memory| fail_inside_a_loan(memory, 0, 20),
+        |memory| fail_inside_a_loan(memory, 20, 0),
     ]);
 }
