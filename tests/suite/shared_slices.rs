@@ -206,3 +206,19 @@ fn a_copy_past_the_end_of_a_registration_names_the_cause() {
     both.unwrap();
     assert_same(&gpu.to_vec().unwrap(), &data);
 }
+
+#[test]
+fn threads_that_race_to_pin_one_slice_are_told_of_each_other() {
+    let (rig, data) = (Rig::simulated(""), pattern(4096, 6));
+    let race = || Vec::from_iter((0..1000).filter_map(|_| pin_briefly(&rig, &data).err()));
+    let refusals = thread::scope(|threads| {
+        let racing = [(); 4].map(|()| threads.spawn(race));
+        racing.map(|thread| thread.join().unwrap())
+    });
+    for text in refusals.iter().flatten().map(ToString::to_string) {
+        assert!(
+            text.contains("pinmem holds") || text.contains("another thread"),
+            "{text}"
+        );
+    }
+}

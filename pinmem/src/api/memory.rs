@@ -273,6 +273,7 @@ impl Current<'_> {
             let device = device + (part.start - host.start) as u64;
             // SAFETY: the caller's promise, and the part lies within both ranges.
             unsafe { self.enqueue_range(stream, direction, part.start, device, part.len()) }
+                .map_err(|error| self.explain_copy(error, part.start, part.len()))
         });
         // The caller gives the buffers back after an error, so the parts before it must have ended.
         enqueued.inspect_err(|_| stream.wait_or_abort())

@@ -12,7 +12,7 @@ use std::ops::Range;
 use self::dispatch::Dispatcher;
 use self::host_map::{Extent, HostMap};
 pub(crate) use self::layout::{Layout, Selection, Shape};
-use crate::api::{Current, Direction, Piece, RawStream, Strided};
+use crate::api::{Current, Direction, INVALID_VALUE, Piece, RawStream, Strided};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
 
@@ -95,12 +95,19 @@ impl<'a> Batch<'a> {
         let enqueue = || unsafe {
             self.enqueue_fill(current, stream)?;
             let mut map = HostMap::new(current);
-            match self.as_strided() {
-                Some(rows) if map.is_uniform(self.addresses(&self.host.buffers[0]))? => {
-                    current.enqueue_strided(stream, self.direction, rows)
+            if let Some(rows) = self.as_strided()
+                && map.is_uniform(self.addresses(&self.host.buffers[0]))?
+            {
+                match current.enqueue_strided(stream, self.direction, rows) {
+                    // Another thread may have pinned a part of a shared slice since the map was
+                    // asked. CUDA has then started nothing, and the rows can still go one by one.
+                    Err(error) if error.code() == Some(INVALID_VALUE) => {
+                        map = HostMap::new(current);
+                    }
+                    outcome => return outcome,
                 }
-                _ => self.enqueue_pieces(current, stream, map),
             }
+            self.enqueue_pieces(current, stream, map)
         };
         enqueue().inspect_err(|_| stream.wait_or_abort())
     }

@@ -115,7 +115,9 @@ pub(super) fn add_cause(
             || pinned(range.start)
             || pinned(range.end - 1) =>
         {
-            Some("memory that another library has pinned".to_owned())
+            // A range is listed only after CUDA has pinned it, and may be released again by now.
+            let owners = "another library has pinned, or that another thread held for a moment";
+            Some(format!("memory that {owners}"))
         }
         None => None,
     };

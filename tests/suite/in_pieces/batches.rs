@@ -1,9 +1,11 @@
 //! Batches and rows whose parts cross from one pinned piece into the next.
 
+use std::thread;
+
 use pinmem::{Pieces, Rows};
 
 use super::{PIECE, existing_memory, new_memory};
-use crate::support::{Rig, assert_same, pattern, wipe};
+use crate::support::{Rig, assert_same, eventually, pattern, wipe};
 
 fn rigs() -> [Rig; 3] {
     let apart = Rig::simulated("host-pointer=0,contiguous=0");
@@ -72,4 +74,24 @@ fn rows_cross_in_both_directions() {
         rig.stream.download_blocking(&gpu, to).unwrap();
         assert_same(&host, &data);
     }
+}
+
+#[test]
+fn rows_arrive_although_another_thread_pins_them_just_before_the_copy() {
+    let (rig, data) = (Rig::simulated(""), pattern(2 * PIECE, 4));
+    let packed = Vec::from_iter(data.chunks(1024).map(|row| &row[..512])).concat();
+    let mut gpu = rig.gpu::<u8>(packed.len());
+    rig.sim().set("delay=cuMemcpy2DAsync:500");
+    thread::scope(|threads| {
+        threads.spawn(|| {
+            let rows = Rows::new(&data[..], 512, 1024);
+            rig.stream.upload_blocking(rows, &mut gpu).unwrap();
+        });
+        eventually("the copy is called", || {
+            rig.sim().calls("cuMemcpy2DAsync") > 0
+        });
+        let pinned = existing_memory().with_read_only_slice(&rig.device, &data, |_| Ok(()));
+        pinned.unwrap();
+    });
+    assert_same(&gpu.to_vec().unwrap(), &packed);
 }

@@ -105,6 +105,23 @@ fn a_copy_past_the_last_piece_is_refused_before_it_starts() {
     assert_same(&gpu.to_vec().unwrap(), &vec![0; data.len()]);
 }
 
+#[test]
+fn a_piece_that_runs_past_another_registration_names_the_cause() {
+    let (rig, data) = (Rig::new(), pattern(4 * PIECE, 4));
+    let (mut gpu, mut copied) = (rig.gpu::<u8>(data.len()), None);
+    // The observer is first called when the slice counts as cut, but none of its pieces is pinned.
+    let observer = |_| {
+        copied = Some(rig.stream.upload_blocking(&data, &mut gpu));
+        ControlFlow::Break(())
+    };
+    let whole = || existing_memory().with_read_only_slice(&rig.device, &data, |_| Ok(()));
+    let options = RegisterOptions::new();
+    let pinned =
+        options.with_read_only_slice(&rig.device, &data[..1], |_| watch_pinning(observer, whole));
+    refused(pinned, ErrorKind::Cancelled, "after");
+    refused(copied.unwrap(), ErrorKind::InvalidInput, "past the end");
+}
+
 /// It is why pieces are not the default.
 #[test]
 #[allow(unsafe_code)]
