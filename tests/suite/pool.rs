@@ -380,6 +380,19 @@ fn outgrown_slabs_make_way_when_memory_runs_out() {
 }
 
 #[test]
+fn a_lease_beyond_the_whole_machine_leaves_the_reserve_alone() {
+    let rig = Rig::simulated("");
+    let pool = Pool::new(&rig.device);
+    pool.reserve(4 * MIB).unwrap();
+    refused(
+        pool.lease::<u8>(1 << 50),
+        ErrorKind::OutOfMemory,
+        "cannot pin",
+    );
+    assert_eq!(pool.stats().held, 4 * MIB);
+}
+
+#[test]
 fn a_cap_of_any_size_can_be_reserved() {
     let rig = Rig::new();
     let pool = fixed(&rig, 1_000_000, Duration::ZERO);

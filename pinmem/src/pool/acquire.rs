@@ -14,7 +14,8 @@ use super::growth::Step;
 use super::heap::Allocation;
 use super::queue::Waiter;
 use super::signal::Signal;
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::os::limits::MemoryLimits;
 
 /// Nothing announces that a fence is done, so the first waiter polls. It sleeps for an eighth of
 /// its wait so far, which makes it at most that much late, but within these limits. They are
@@ -120,22 +121,33 @@ impl Allocator {
 
     /// Pins a slab for the first waiter, for which the cap has room, or frees outgrown ones first.
     fn grow_for(&self, mut state: Locked<'_>, first: Waiter) {
-        let wished = match state.next_growth_step(first.request) {
+        let (step, live) = state.next_growth_step(first.request);
+        let wished = match step {
             Step::Pin(bytes) => bytes,
             Step::FreeIdle(bytes) => {
                 self.shrink(state, bytes);
                 return;
             }
         };
-        match self.grow(state, first.request.size, wished) {
-            Ok(mut state) if state.queue.is_first(first.ticket) => {
-                state.serve_first(true);
+        let needed = first.request.size;
+        match self.grow(state, needed, wished) {
+            Ok(mut state) => {
+                // Only now does the lease count, or one that failed would raise the bound for good.
+                state.growth.peak_live = state.growth.peak_live.max(live);
+                // If it was served or cancelled meanwhile, the slab is there for others.
+                if state.queue.is_first(first.ticket) {
+                    state.serve_first(true);
+                }
             }
-            // It was served or cancelled meanwhile, and the slab is there for others.
-            Ok(_) => {}
-            // Idle slabs are too small for this block, but may hold the memory it needs.
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && self.trim() > 0 => {}
+            Err(error) if freeing_may_help(&error, needed) && self.trim() > 0 => {}
             Err(error) => self.lock().queue.finish(first.ticket, Err(error)),
         }
     }
+}
+
+/// Idle slabs are too small for a block of `needed` bytes, but may hold the memory that it lacks.
+/// That cannot be so for one beyond all the machine's memory, such as a corrupt length asks for.
+fn freeing_may_help(error: &Error, needed: usize) -> bool {
+    error.kind() == ErrorKind::OutOfMemory
+        && !MemoryLimits::read().is_ok_and(|limits| needed as u64 > limits.total)
 }

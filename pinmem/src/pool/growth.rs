@@ -30,7 +30,7 @@ const LARGE_SHARE_OF_CAP: usize = 32;
 /// What the pool has learnt about its load since it was made or last trimmed.
 #[derive(Default)]
 pub(super) struct Growth {
-    /// The most live bytes at any time when the pool had to grow. Counting them at every lease
+    /// The most live bytes at any time when the pool has grown. Counting them at every lease
     /// would slow the warm path, and a figure below the true peak only makes the bound tighter.
     pub peak_live: usize,
     /// The most that the user has reserved, which the pool keeps whatever the bound.
@@ -48,10 +48,17 @@ pub(super) enum Step {
 }
 
 impl Growth {
-    /// The next step for a block of `needed` bytes, in a pool that holds `held`, of which `idle`
-    /// are in slabs with no block in use.
-    pub fn next_step(&mut self, needed: usize, held: usize, idle: usize, cap: usize) -> Step {
-        let bound = self.peak_live.saturating_mul(BOUND_FACTOR);
+    /// The next step for a block of `needed` bytes, with which `live` bytes would be leased. The pool
+    /// holds `held`, of which `idle` are in slabs with no block in use.
+    pub fn next_step(
+        &mut self,
+        needed: usize,
+        live: usize,
+        held: usize,
+        idle: usize,
+        cap: usize,
+    ) -> Step {
+        let bound = self.peak_live.max(live).saturating_mul(BOUND_FACTOR);
         let bound = bound.saturating_add(BOUND_SLACK);
         if needed >= cap / LARGE_SHARE_OF_CAP && cap < bound {
             return Step::Pin(cap - held);

@@ -176,16 +176,16 @@ impl<P> State<P> {
         Some(())
     }
 
-    /// How to grow for `request`. The caches must not have been used since they were last visited,
-    /// so that `stats` counts every live lease.
-    pub fn next_growth_step(&mut self, request: Request) -> Step {
+    /// How to grow for `request`, and the live bytes once it is served. The caches must not have
+    /// been used since they were last visited, so that `stats` counts every live lease.
+    pub fn next_growth_step(&mut self, request: Request) -> (Step, usize) {
         // Where a sandbox keeps the caches out of reach, their counts are missing and the sum may
         // have wrapped. No more can be live than has left the heap.
         let live = self.stats.requested.wrapping_add(self.stats.in_flight);
         let live = live.min(self.heap.used()) + request.bytes;
-        self.growth.peak_live = self.growth.peak_live.max(live);
         let (held, idle) = (self.stats.held, self.heap.idle_bytes());
-        self.growth.next_step(request.size, held, idle, self.cap)
+        let step = (self.growth).next_step(request.size, live, held, idle, self.cap);
+        (step, live)
     }
 
     /// A resize runs the user's observer and wakers, and a wait of theirs for it would never end.

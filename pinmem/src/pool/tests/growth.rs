@@ -4,8 +4,10 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Barrier, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use super::log_uniform;
+use crate::error::{Error, ErrorKind};
 use crate::pool::allocator::{Allocator, Block};
 use crate::pool::block::Slab;
 use crate::pool::fakes::{FakeSlab, Pinned, lease, pool};
@@ -234,6 +236,21 @@ fn blocks_in_other_threads_caches_neither_count_as_live_nor_hold_slabs() {
         assert!(held.iter().all(|&(size, held)| held <= bound(size)));
     });
     load.run(&mebibytes(193..400), 1);
+}
+
+#[test]
+fn a_lease_whose_slab_could_not_be_pinned_does_not_raise_the_bound() {
+    let pin = |size| match size < 1024 * MIB {
+        true => Ok((0, Arc::new(()) as Slab)),
+        false => Err(Error::new(ErrorKind::Cancelled, "cancelled")),
+    };
+    let allocator = Allocator::new(usize::MAX, Duration::ZERO, Box::new(pin));
+    assert!(lease(&allocator, 4096 * MIB).is_err());
+    for size in mebibytes(1..=192) {
+        lease(&allocator, size).unwrap().release();
+        assert!(allocator.stats().held <= bound(size));
+    }
+    allocator.close();
 }
 
 #[test]
