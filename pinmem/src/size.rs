@@ -23,6 +23,27 @@ fn overflow(len: usize, size: usize) -> Error {
     ))
 }
 
+/// Collects `items`, or gives `None` where `collect` would panic or abort for lack of memory.
+///
+/// An endless iterator claims `usize::MAX` items, though perhaps only after its first few. One that
+/// never says so cannot be told from a long one, and fills the heap.
+pub(crate) fn try_collect<T>(mut items: impl Iterator<Item = T>) -> Option<Vec<T>> {
+    let mut all = Vec::new();
+    loop {
+        let (least, most) = items.size_hint();
+        all.try_reserve(least).ok()?;
+        if most == Some(least) {
+            all.extend(items);
+            return Some(all);
+        }
+        let Some(item) = items.next() else {
+            return Some(all);
+        };
+        all.try_reserve(1).ok()?;
+        all.push(item);
+    }
+}
+
 /// Resolves `range` against a buffer of `len` elements.
 pub(crate) fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
     let start = match range.start_bound() {

@@ -392,6 +392,8 @@ fn a_count_of_pieces_that_has_wrapped_is_refused() {
         too_many(rig.stream.upload_blocking(ranges, &mut gpu));
         let buffers = Pieces::new(std::iter::repeat_n(&host, count));
         too_many(rig.stream.upload_blocking(buffers, &mut gpu));
+        let told_late = Pieces::blocks([&mut gpu], 1, [count].into_iter().flat_map(|n| 0..n));
+        too_many(rig.stream.upload_blocking(&host, told_late));
     }
 }
 

@@ -247,6 +247,11 @@ fn a_size_that_overflows_is_refused() {
         invalid,
         "overflow",
     );
+    refused(
+        PinnedBuffer::from_iter(&rig.device, [1u8].into_iter().flat_map(iter::repeat)),
+        ErrorKind::OutOfMemory,
+        "end the iterator",
+    );
 }
 
 #[test]

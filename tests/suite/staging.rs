@@ -338,6 +338,12 @@ fn bad_options_and_lengths_are_refused() {
         invalid,
         "too many pieces",
     );
+    let endless_later = [[1u8]].iter().flat_map(std::iter::repeat);
+    refused(
+        stager.upload_gathered(&rig.stream, endless_later, &mut gpu),
+        invalid,
+        "too many pieces",
+    );
     assert_eq!(gpu.to_vec().unwrap(), [0; 3]);
 }
 

@@ -19,7 +19,7 @@ use crate::flags::{AllocFlags, Api, HugePages, Method};
 use crate::os::limits::Demand;
 use crate::os::pages::{self, Pages};
 use crate::os::parallel;
-use crate::size::{MIB, bytes_of};
+use crate::size::{MIB, bytes_of, try_collect};
 
 /// The tuned path gains by faulting huge pages, which have 2 MiB on x86-64. The driver packs smaller
 /// allocations into blocks that it shares between them, so those are left to it.
@@ -237,12 +237,12 @@ impl AllocOptions {
         let (len, most) = items.size_hint();
         // An endless iterator claims `usize::MAX` items, so this refuses it before it fills the heap.
         bytes_of::<T>(len)?;
+        let too_many = || {
+            Error::io("malloc", io::ErrorKind::OutOfMemory.into())
+                .advise("there are too many items to hold; end the iterator, as with `take`")
+        };
         if most != Some(len) {
-            let mut all = Vec::new();
-            all.try_reserve(len)
-                .map_err(|_| Error::io("malloc", io::ErrorKind::OutOfMemory.into()))?;
-            all.extend(items);
-            return self.copy_of(device, &all);
+            return self.copy_of(device, &try_collect(items).ok_or_else(too_many)?);
         }
         let mut buffer = self.zeroed(device, len)?;
         let mut filled = 0;
@@ -250,7 +250,7 @@ impl AllocOptions {
             *slot = item;
             filled += 1;
         }
-        let extra: Vec<T> = items.collect();
+        let extra = try_collect(items).ok_or_else(too_many)?;
         if filled == len && extra.is_empty() {
             return Ok(buffer);
         }

@@ -15,6 +15,7 @@ use crate::api::{Direction, INVALID_VALUE};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::memory::{AllocOptions, bytes};
+use crate::size::try_collect;
 use crate::transfer::{DeviceDest, DeviceSource, Endpoint, Stream};
 
 /// Moves slices, files and readers to the GPU and back, through a ring of pinned chunks that
@@ -164,14 +165,12 @@ impl Stager {
         D: DeviceDest,
         P: AsRef<[D::Item]> + ?Sized + 'a,
     {
-        let (mut len, mut list) = (0usize, Vec::new());
+        let mut len = 0usize;
         let pieces = pieces.into_iter().map(P::as_ref);
-        // An endless iterator claims `usize::MAX` items, on which `collect` would panic.
-        list.try_reserve(pieces.size_hint().0).map_err(|_| {
+        let pieces = pieces.inspect(|piece| len = len.saturating_add(piece.len()));
+        let list = try_collect(pieces.map(bytes)).ok_or_else(|| {
             Error::invalid("there are too many pieces to list; end the iterator, as with `take`")
         })?;
-        let pieces = pieces.inspect(|piece| len = len.saturating_add(piece.len()));
-        list.extend(pieces.map(bytes));
         let host = Host::Slices(Gather::new(list));
         let plan = StagingPlan::single(Direction::Upload, host, Some(len), device);
         self.run_single(stream, plan, None)

@@ -6,6 +6,7 @@ use super::endpoint::sealed::{Sealed, Span, Submission};
 use super::{DeviceDest, Endpoint};
 use crate::batch::{Layout, Selection, Shape};
 use crate::error::{Error, Result};
+use crate::size::try_collect;
 
 /// A list of more would take over 32 GB, so such a count is a mistake, like `0..n` after `n` wrapped.
 const MOST_PIECES: usize = u32::MAX as usize;
@@ -244,7 +245,7 @@ impl<E: Endpoint> Rows<E> {
 /// Collects `items`, unless they say that they are too many, on which `collect` would panic or abort.
 fn list<T>(items: impl IntoIterator<Item = T>) -> Option<Vec<T>> {
     let items = items.into_iter();
-    (items.size_hint().0 <= MOST_PIECES).then(|| items.collect())
+    (items.size_hint().0 <= MOST_PIECES).then(|| try_collect(items))?
 }
 
 fn not_one_range() -> Error {
