@@ -61,6 +61,11 @@ pub(crate) fn seconds(time: Duration) -> f64 {
     time.as_secs_f64().max(1e-9)
 }
 
+/// The rate at which `bytes` were moved, if that took `time`.
+pub(crate) fn gb_per_s(bytes: usize, time: Duration) -> f64 {
+    bytes as f64 / seconds(time) / 1e9
+}
+
 /// One way to move the test data.
 pub(crate) struct Case<'a> {
     id: Id,
@@ -174,7 +179,7 @@ impl<'a> Sampler<'a> {
             let time = run(times)?;
             Ok(match case.id.unit() {
                 Unit::Microseconds => seconds(time) * 1e6 / times as f64,
-                _ => (bytes * case.passes * times) as f64 / seconds(time) / 1e9,
+                _ => gb_per_s(bytes * case.passes * times, time),
             })
         })?;
         for case in &mut cases {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use pinmem::{Device, DeviceBuffer, PinnedBuffer, Stream};
 use serde::{Deserialize, Serialize};
 
-use crate::commands::bench::timing::{seconds, timed};
+use crate::commands::bench::timing::{gb_per_s, timed};
 use crate::commands::bench::{buffers::ensure_pinned, pattern};
 use crate::gpu::query::Handle;
 use crate::os::{limits, pcie::Route};
@@ -61,7 +61,7 @@ impl GpuUnderTest {
             Direction::Up => self.stream.upload_blocking(&self.host, &mut self.memory),
             Direction::Down => self.stream.download_blocking(&self.memory, &mut self.host),
         })?;
-        Ok(self.host.len() as f64 / seconds(time) / 1e9)
+        Ok(gb_per_s(self.host.len(), time))
     }
 }
 

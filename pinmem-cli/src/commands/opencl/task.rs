@@ -10,7 +10,7 @@ use super::buffers::{ClEnd, ClHostBuffer, DeviceEnd, Memory, PAGE};
 use super::devices;
 use crate::child::task::{Sink, Task};
 use crate::commands::bench::raw::{Allocation, Allocator};
-use crate::commands::bench::timing::{seconds, timed};
+use crate::commands::bench::timing::{gb_per_s, seconds, timed};
 use crate::commands::bench::{buffers::pageable, pattern};
 use crate::gpu::query;
 use crate::report::check::Bandwidth;
@@ -165,7 +165,7 @@ impl RunCase {
             (_, host, gpu) => Ok(timed(|| gpu.copy(direction, host.bytes()))?.1),
         };
         copy()?;
-        let samples = (0..SAMPLES).map(|_| Ok(self.bytes as f64 / seconds(copy()?) / 1e9));
+        let samples = (0..SAMPLES).map(|_| Ok(gb_per_s(self.bytes, copy()?)));
         Ok(median(&samples.collect::<Result<Vec<_>>>()?))
     }
 }

@@ -7,7 +7,7 @@ use cuda_sys::Version;
 
 use crate::commands::bench::scatter::{COPIES_PER_CALL, Placement, Scatter};
 use crate::commands::bench::session::Session;
-use crate::commands::bench::timing::{seconds, timed};
+use crate::commands::bench::timing::{gb_per_s, timed};
 use crate::report::id::{BatchMethod, Direction, Id};
 use crate::size::{MIB, format_len};
 
@@ -99,7 +99,7 @@ fn measure(
                     heartbeat(*method);
                     let copy = || scatter.copy(*method, direction).context(id(*method));
                     let ((), time) = timed(copy)?;
-                    samples.push(bytes as f64 / seconds(time) / 1e9);
+                    samples.push(gb_per_s(bytes, time));
                     spent += time;
                     if spent >= TURN {
                         break;

@@ -15,7 +15,7 @@ use pinmem::{Stager, Stream};
 use serde_json::{Map, json};
 
 use super::stage::stager_options;
-use crate::commands::bench::timing::{interleave, seconds, timed};
+use crate::commands::bench::timing::{gb_per_s, interleave, timed};
 use crate::commands::bench::{pattern, plan::CHECKPOINT, session::Session};
 use crate::os::limits;
 use crate::report::id::Id;
@@ -47,7 +47,7 @@ fn measure_file(session: &Session, path: &Path, bytes: usize) -> Result<()> {
     loader.load_and_verify().context(Id::LoadCheckpoint)?;
     let samples = interleave(1, |_| {
         let (_, time) = loader.load()?;
-        Ok(bytes as f64 / seconds(time) / 1e9)
+        Ok(gb_per_s(bytes, time))
     });
     let samples = samples.context(Id::LoadCheckpoint)?.concat();
     loader.load_and_verify().context(Id::LoadCheckpoint)?;

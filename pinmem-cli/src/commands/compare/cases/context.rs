@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::{Case, MIB, OWN_BLOCK, describe};
+use crate::commands::bench::timing::gb_per_s;
 use crate::commands::compare::api::{AllocCall, PORTABLE};
 use crate::commands::compare::blocked::CaseResult;
 use crate::commands::compare::fixture::Fixture;
@@ -61,7 +62,7 @@ fn from_another(
         let speed = |address| -> CaseResult<f64> {
             let start = Instant::now();
             fixture.upload(&target, address)?.or_blocked("copying")?;
-            Ok(BYTES as f64 / 1e9 / start.elapsed().as_secs_f64().max(1e-9))
+            Ok(gb_per_s(BYTES, start.elapsed()))
         };
         // Noise only ever slows a copy, so the best speed of each side is compared. Noise can also
         // fake "slower" but not "as fast", so "slower" is believed only after many more rounds.
