@@ -62,6 +62,15 @@ impl Selection {
         }
     }
 
+    /// The first and the last GPU to examine, before their count is known: all unless told
+    /// otherwise.
+    pub fn first_and_last(&self) -> (u32, u32) {
+        match self.device {
+            Some(DeviceChoice::One(index)) => (index, index),
+            _ => (0, u32::MAX),
+        }
+    }
+
     /// The GPUs to measure, of the `count` that the driver shows: GPU 0 unless told otherwise.
     pub fn devices(&self, count: u32) -> anyhow::Result<Vec<u32>> {
         match self.device.unwrap_or(DeviceChoice::One(0)) {

@@ -89,6 +89,16 @@ pub(crate) fn device_count(driver: Driver) -> Result<u32, CallError> {
     Ok(count.try_into().unwrap_or(0))
 }
 
+/// A GPU's name and UUID. One that does not answer is still to be listed, so it gets a stand-in name.
+pub(crate) fn name_and_uuid(driver: Driver, index: u32) -> (String, Option<String>) {
+    let handle = Handle::new(driver, index as i32).ok();
+    let name = handle.and_then(Handle::name);
+    (
+        name.unwrap_or("unnamed GPU".into()),
+        handle.and_then(Handle::uuid),
+    )
+}
+
 /// The free memory of the GPU whose context is current.
 pub(crate) fn free_memory(driver: Driver) -> Result<usize, CallError> {
     let (mut free, mut total) = (0, 0);

@@ -19,7 +19,7 @@ use self::findings::Limits;
 use self::task::{Alone, Event, Together};
 use super::budget::{available_memory, fit_host, pin_budget};
 use crate::args::check::Args;
-use crate::args::selection::{DeviceChoice, Selection};
+use crate::args::selection::Selection;
 use crate::child::parent;
 use crate::exit::{Exit, no_gpu};
 use crate::report::check::{Bandwidth, Finding, Gpu, Hop, PcieErrors, Report};
@@ -53,10 +53,7 @@ pub(crate) fn measure(
         }
     }
     let budget = pin_budget(available).max(1) as usize;
-    let (first, last) = match selection.device {
-        Some(DeviceChoice::One(index)) => (index, index),
-        _ => (0, u32::MAX),
-    };
+    let (first, last) = selection.first_and_last();
     let limits = Limits {
         gpus: args.gpus,
         min_bandwidth: args.min_bandwidth,

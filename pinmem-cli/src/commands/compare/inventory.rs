@@ -14,7 +14,7 @@ use crate::child::parent;
 use crate::child::task::{Cause, Sink, Task};
 use crate::commands::runtimes;
 use crate::exit::no_gpu;
-use crate::gpu::query::{self, Handle};
+use crate::gpu::query;
 use crate::gpu::status::{Status, call};
 use crate::report::compare::{Column, Device};
 use crate::report::probe::{RejectedRuntime, Version};
@@ -103,14 +103,8 @@ impl Task for ListDevices {
         query::init(driver)?;
         sink.step("listing the GPUs");
         let device = |index| {
-            let handle = Handle::new(driver, index as i32).ok();
-            Device {
-                index,
-                name: handle
-                    .and_then(Handle::name)
-                    .unwrap_or("unnamed GPU".into()),
-                uuid: handle.and_then(Handle::uuid),
-            }
+            let (name, uuid) = query::name_and_uuid(driver, index);
+            Device { index, name, uuid }
         };
         sink.send(DriverInfo {
             column: column_of("driver".into(), driver.path(), Version(driver.version())),

@@ -5,21 +5,19 @@ use opencl3::device::{CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_GPU, Device as ClDevice
 use opencl3::error_codes::{CL_PLATFORM_NOT_FOUND_KHR, ClError, DLOPEN_RUNTIME_LOAD_FAILED};
 use opencl3::platform::{Platform, get_platforms};
 
-use crate::gpu::query::{Handle, uuid_text};
+use crate::gpu::query::{self, uuid_text};
 use crate::report::opencl::{Api, Device};
 
 pub(super) fn of_cuda() -> Result<Vec<Device>> {
     let count = pinmem::Device::count().map_err(|error| anyhow!("{}", error.problem()))?;
     let driver = cuda_sys::Driver::load()?;
     let describe = |index| {
-        let handle = Handle::new(driver, index as i32).ok();
+        let (name, uuid) = query::name_and_uuid(driver, index);
         Device {
             api: Api::Cuda,
             index,
-            name: handle
-                .and_then(Handle::name)
-                .unwrap_or("unnamed GPU".into()),
-            uuid: handle.and_then(Handle::uuid),
+            name,
+            uuid,
             platform: None,
             is_gpu: true,
             max_buffer_bytes: None,

@@ -6,7 +6,7 @@ use cuda_sys::Outcome;
 use serde::{Deserialize, Serialize};
 
 use super::gpu::{self, Event};
-use crate::args::selection::DeviceChoice;
+use crate::args::selection::Selection;
 use crate::child::parent;
 use crate::child::task::{Cause, Sink, Task, TaskError};
 use crate::gpu::query;
@@ -26,11 +26,8 @@ pub(crate) struct Inspect {
 ///
 /// A GPU that fails may kill its process or leave the driver unusable in it, so a new child takes
 /// over for the GPUs after it.
-pub(super) fn all(choice: Option<DeviceChoice>, limit: Duration) -> (Driver, Vec<Device>) {
-    let (first, last) = match choice {
-        Some(DeviceChoice::One(index)) => (index, index),
-        _ => (0, u32::MAX),
-    };
+pub(super) fn all(selection: &Selection, limit: Duration) -> (Driver, Vec<Device>) {
+    let (first, last) = selection.first_and_last();
     let mut task = Inspect { first, last };
     let (driver, mut devices) = run_child(&task, limit);
     let count = driver.device_count.unwrap_or(0);

@@ -24,7 +24,7 @@ pub(crate) fn examine(args: &Args, selection: &Selection) -> Report {
     let (found, (driver, devices)) = std::thread::scope(|scope| {
         let list = || runtimes::list(selection);
         let listing = std::thread::Builder::new().spawn_scoped(scope, list);
-        let gpus = inspect::all(selection.device, limit);
+        let gpus = inspect::all(selection, limit);
         let found = listing.ok().and_then(|thread| thread.join().ok());
         (found.unwrap_or_else(list), gpus)
     });
