@@ -125,6 +125,7 @@ pub use transfer::{Pieces, Rows};
 /// API, and may change in any release.
 #[doc(hidden)]
 pub mod __cli {
+    pub use crate::memory::REGISTRATION_REFUSALS;
     pub use crate::os::pci::{numa_node, sysfs_name};
     pub use crate::size::Size;
 }

@@ -73,16 +73,20 @@ pub(super) fn add_size_cause(error: Error, bytes: usize) -> Error {
         .advise("pin it as several registrations, with `in_pieces(32 << 20)` on `AllocOptions` or `RegisterOptions`")
 }
 
-/// Whether the GPU or the system does not allow the registration, however much memory is free.
+/// The statuses by which a GPU or a system forbids registration, however much memory is free.
 /// A GPU can claim registration and still answer so, as under confidential computing.
+pub const REGISTRATION_REFUSALS: [CUresult; 3] = [
+    CUresult::CUDA_ERROR_NOT_SUPPORTED,
+    CUresult::CUDA_ERROR_NOT_PERMITTED,
+    CUresult::CUDA_ERROR_OPERATING_SYSTEM,
+];
+
 pub(super) fn is_registration_forbidden(error: &Error) -> bool {
-    let statuses = [
-        CUresult::CUDA_ERROR_NOT_SUPPORTED,
-        CUresult::CUDA_ERROR_NOT_PERMITTED,
-        CUresult::CUDA_ERROR_OPERATING_SYSTEM,
-    ];
     let registering = error.call().is_some_and(|call| call.contains("Register"));
-    registering && statuses.iter().any(|s| error.code() == Some(s.0 as i32))
+    registering
+        && REGISTRATION_REFUSALS
+            .iter()
+            .any(|s| error.code() == Some(s.0 as i32))
 }
 
 /// Adds the cause to the driver's bare refusal to register `range`.

@@ -28,6 +28,7 @@ pub(crate) use buffer::bytes;
 #[cfg(feature = "staging")]
 pub(crate) use buffer::bytes_mut;
 pub use device::{DeviceBuffer, DeviceSlice, DeviceSliceMut};
+pub use explain::REGISTRATION_REFUSALS;
 pub use progress::{PinProgress, watch_pinning};
 pub(crate) use query::sealed::Located;
 pub use query::{PinnedMemory, PointerInfo};

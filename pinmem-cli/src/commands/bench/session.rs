@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use cuda_sys::driver::CUresult;
+use pinmem::__cli::REGISTRATION_REFUSALS;
 use pinmem::{Device, Registered};
 use serde::{Deserialize, Serialize};
 
@@ -110,13 +111,8 @@ impl Session<'_> {
         }
         let trial = Registered::new(self.device, vec![1_u8; 4096]).err()?;
         let status = CUresult(trial.error().code()? as u32);
-        let refusals = [
-            CUresult::CUDA_ERROR_NOT_SUPPORTED,
-            CUresult::CUDA_ERROR_NOT_PERMITTED,
-            CUresult::CUDA_ERROR_OPERATING_SYSTEM,
-        ];
         let reason = format!("this GPU refuses to register memory (status {})", status.0);
-        refusals.contains(&status).then_some(reason)
+        REGISTRATION_REFUSALS.contains(&status).then_some(reason)
     }
 
     /// Reports the PCIe link as it is now.
