@@ -16,6 +16,7 @@ mod memory_check;
 mod os_calls;
 mod pages;
 mod statuses;
+mod steps;
 mod workloads;
 
 use std::{

@@ -9,7 +9,8 @@ use super::{
     KIB, MIB,
     everything::{Everything, Releaser, finish_and_release},
     limit_time,
-    workloads::{ALL, Bench},
+    steps::Bench,
+    workloads::ALL,
 };
 use crate::support::{Machine, Rig, in_subprocess, open, pattern, refused};
 

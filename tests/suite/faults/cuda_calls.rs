@@ -14,7 +14,8 @@ use pinmem::{DeviceBuffer, Error, ErrorKind, PinnedBuffer, Result, Stream};
 use super::{
     KIB,
     everything::Releaser,
-    workloads::{self, Bench, Step, Workload, for_workloads},
+    steps::{Bench, Step},
+    workloads::{self, Workload, for_workloads},
 };
 use crate::support::{
     Machine, Rig, in_subprocess, open, options, output, pattern, refused, subprocess,

@@ -7,7 +7,8 @@ use super::{
     KIB, MIB,
     everything::Releaser,
     intercept::{self, Answer, intercepting, opened_path},
-    workloads::{ALL, Bench, Workload},
+    steps::Bench,
+    workloads::{ALL, Workload},
 };
 use crate::support::{Rig, in_subprocess, pattern};
 

@@ -3,106 +3,29 @@
 //! Each says, step by step, what a failed CUDA call does there: whether an error comes back, and
 //! exactly what is leaked. Work outside any step is set-up or checking.
 
-use std::{io::Read, panic::Location};
+use std::io::Read;
 
 use cuda_sim::LeakKind::{self, *};
 use pinmem::{
-    AllocOptions, Api, Arena, BoxError, Device, DeviceBuffer, KernelArg, Method, Pieces,
-    PinnedBuffer, Pool, RegisterOptions, Registered, RegisteredReadOnly, Result, Rows,
-    StagerOptions, StagingPlan, WriteCombinedBuffer,
+    AllocOptions, Api, Arena, BoxError, DeviceBuffer, KernelArg, Method, Pieces, PinnedBuffer,
+    Pool, RegisterOptions, Registered, RegisteredReadOnly, Result, Rows, StagerOptions,
+    StagingPlan, WriteCombinedBuffer,
 };
 
-use super::{KIB, MIB, everything::Releaser};
-use crate::support::{Machine, Rig, file_of, pattern};
+use super::{
+    KIB, MIB,
+    steps::{Bench, Leaks},
+};
+use crate::support::{file_of, pattern};
 
 const LEN: usize = 64 * KIB;
-
-/// The leaks that a failure leaves: exactly one of these lists.
-pub type Leaks = &'static [&'static [LeakKind]];
 
 const NOTHING: Leaks = &[&[]];
 /// A transfer whose wait failed keeps both ends, and they keep the context.
 const KEPT: &[LeakKind] = &[HostAllocation, DeviceMemory, Context];
 const BOTH_ENDS: Leaks = &[KEPT];
 
-/// What a failed CUDA call does during one step.
-#[derive(Clone, Copy, Debug)]
-pub struct Step {
-    pub gives_error: bool,
-    pub leaks: Leaks,
-    /// Where the step is stated.
-    pub at: &'static Location<'static>,
-}
-
-/// Where a workload runs.
-pub struct Bench<'a> {
-    pub machine: &'a Machine,
-    pub device: &'a Device,
-    pub stream: &'a pinmem::Stream,
-    pub releaser: &'a Releaser,
-    /// Told as each step begins, and with `None` after the last.
-    pub on_step: &'a dyn Fn(Option<Step>),
-}
-
-impl<'a> Bench<'a> {
-    /// For a run that has no use for the steps.
-    pub fn new(rig: &'a Rig, releaser: &'a Releaser) -> Self {
-        let Rig {
-            machine,
-            device,
-            stream,
-            ..
-        } = rig;
-        Self {
-            machine,
-            device,
-            stream,
-            releaser,
-            on_step: &|_| (),
-        }
-    }
-
-    #[track_caller]
-    fn step(&self, gives_error: bool, leaks: Leaks) {
-        let at = Location::caller();
-        (self.on_step)(Some(Step {
-            gives_error,
-            leaks,
-            at,
-        }));
-    }
-
-    /// From here a failure gives an error, and leaks this.
-    #[track_caller]
-    fn fails(&self, leaks: Leaks) {
-        self.step(true, leaks);
-    }
-
-    /// A failure during this drop is silent, and leaks this.
-    #[track_caller]
-    fn drops<T>(&self, value: T, leaks: Leaks) {
-        self.step(false, leaks);
-        drop(value);
-    }
-
-    fn done(&self) {
-        (self.on_step)(None);
-    }
-
-    /// Passes on the result of a call that hands borrows back, and so must leave nothing running.
-    #[track_caller]
-    fn at_rest<T>(&self, result: Result<T>) -> Result<T> {
-        if let Some(sim) = self.machine.simulator() {
-            assert_eq!(
-                sim.pending(),
-                0,
-                "work outlived its borrows: {:?}",
-                result.err()
-            );
-        }
-        result
-    }
-
+impl Bench<'_> {
     /// A pinned copy of a pattern, device memory of that length, and the pattern.
     fn ends(&self) -> Result<(PinnedBuffer<u8>, DeviceBuffer<u8>, Vec<u8>)> {
         let data = pattern(LEN, 1);
