@@ -218,7 +218,7 @@ fn devices(page: &mut Page, devices: &[Device]) {
 fn outcome(device: &Device) -> Text {
     let (word, tone) = if device.error.is_some() {
         ("unusable", Tone::Bad)
-    } else if device.tests.any(|test| matches!(test, Test::Failed(_))) {
+    } else if device.failed_a_test() {
         ("failed", Tone::Bad)
     } else if device.tests.any(|test| *test == Test::Passed) {
         ("passed", Tone::Good)

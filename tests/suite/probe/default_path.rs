@@ -38,6 +38,9 @@ fn a_default_buffer_that_does_not_work_limits_the_verdict() {
         let report = Server::new().probe(settings);
         assert_only(&report, "default_failed", evidence, "Method::Driver");
         assert_eq!(report["verdict"]["status"], "limited");
+        let page = text(&mut Server::new().command(settings));
+        let row = page.lines().find(|line| line.starts_with("0 ")).unwrap();
+        assert!(row.ends_with("failed"), "{page}");
     }
 }
 
