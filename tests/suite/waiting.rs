@@ -180,44 +180,32 @@ fn an_earlier_event_that_is_watched_later_does_not_wait_for_the_later_one() {
     block_on(late.0).0.unwrap();
 }
 
+/// An event, or a query beyond those of the wait, can cost a copy of 64 KiB a fifth of its speed.
+/// CUDA's own wait would spin for as long as other streams held the copy up.
 #[test]
-fn a_middling_blocking_copy_spins_in_cuda_only_on_an_idle_stream() {
-    let rig = Rig::simulated("");
-    let (host, mut gpu) = (rig.host::<u8>(1 << 20), rig.gpu::<u8>(1 << 20));
-    let spins = || rig.sim().calls("cuStreamSynchronize");
-    let before = spins();
-    rig.stream.upload_blocking(&host, &mut gpu).unwrap();
-    assert_eq!(spins(), before + 1);
-
-    let earlier = rig.stream.upload(rig.host::<u8>(1), rig.gpu(1)).unwrap();
-    rig.stream.upload_blocking(&host, &mut gpu).unwrap();
-    assert!(earlier.is_done().unwrap());
-    rig.device.set_wait_mode(WaitMode::Sleep);
-    rig.stream.upload_blocking(&host, &mut gpu).unwrap();
-    assert_eq!(spins(), before + 1);
-}
-
-#[test]
-fn a_copy_that_can_take_long_for_its_size_is_not_left_to_cudas_spinning() {
-    let rig = Rig::simulated("");
+fn a_blocking_copy_that_ends_soon_only_polls_its_stream() {
+    let rig = Rig::simulated("polls=3");
     let (host, mut gpu) = (rig.host::<u8>(32 << 20), rig.gpu::<u8>(32 << 20));
     let (data, up) = (&host[..64 << 10], &rig.stream);
-    let mut spins = |copy: &dyn Fn(&mut DeviceBuffer<u8>) -> pinmem::Result<()>| {
-        // The first batch also loads its kernel.
+    let mut calls_of = |copy: &dyn Fn(&mut DeviceBuffer<u8>) -> pinmem::Result<()>| {
+        let names = ["cuStreamQuery", "cuEventRecord", "cuStreamSynchronize"];
+        // The first batch also loads its kernel and allocates a table.
         copy(&mut gpu).unwrap();
-        let before = rig.sim().calls("cuStreamSynchronize");
+        let before = names.map(|name| rig.sim().calls(name));
         copy(&mut gpu).unwrap();
-        rig.sim().calls("cuStreamSynchronize") > before
+        [0, 1, 2].map(|index| rig.sim().calls(names[index]) - before[index])
     };
-    let rows = |gpu: &mut DeviceBuffer<u8>, width: usize, fill: bool| {
-        let rows = Rows::new(Part::new(gpu, ..2 * data.len()), width, 2 * width);
-        up.upload_blocking(data, if fill { rows.fill(0) } else { rows })
+    for len in [4 << 10, 64 << 10, 1 << 20, 32 << 20] {
+        let copy = |gpu: &mut _| up.upload_blocking(&host[..len], Part::new(gpu, ..len));
+        assert_eq!(calls_of(&copy), [4, 0, 0], "{len}");
+    }
+    let rows = |gpu: &mut DeviceBuffer<u8>| {
+        let padded = Part::new(gpu, ..2 * data.len());
+        up.upload_blocking(data, Rows::new(padded, 2048, 4096))
     };
-    assert!(spins(&|gpu| rows(gpu, 2048, false)));
-    assert!(!spins(&|gpu| rows(gpu, 2048, true)), "a fill");
-    assert!(!spins(&|gpu| rows(gpu, 16, false)), "narrow rows");
+    assert_eq!(calls_of(&rows), [4, 0, 0], "rows");
+    // A simulated kernel takes further polls, and its table needs an event.
     let blocks = || (0..16).map(|number| 2 * number);
     let scatter = |gpu: &mut _| up.upload_blocking(data, Pieces::blocks([gpu], 4096, blocks()));
-    assert!(!spins(&scatter), "a kernel");
-    assert!(!spins(&|gpu| up.upload_blocking(&host, gpu)), "a long copy");
+    assert_eq!(calls_of(&scatter)[2], 0, "a kernel");
 }

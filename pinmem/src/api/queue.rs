@@ -1,6 +1,5 @@
 //! Owned stream and event handles.
 
-use std::ops::RangeInclusive;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -21,14 +20,13 @@ use crate::sync::{Mutex, lock};
 /// program has in flight, and bounds what one burst of transfers leaves behind.
 const SPARE_EVENTS: usize = 1024;
 
-/// Polling a stream sees a small copy end as soon as `cuStreamSynchronize` does, and needs no event.
-/// A poll takes a microsecond or so, and after this many an event costs little beside the wait.
-const POLLS_BEFORE_AN_EVENT: usize = 32;
+/// Polling a stream sees a copy end as soon as `cuStreamSynchronize` does. An event makes that up to
+/// 2.5 µs later on an H200, so a wait records one only after this long, when that is about 1%.
+const TIME_BEFORE_AN_EVENT: Duration = Duration::from_micros(200);
 
-/// Past those polls, a wait ends a few microseconds later than CUDA's own would, which is 8% of a
-/// copy of 1 MiB. Smaller copies than these end within the polls, and for larger ones the delay is
-/// about 1% or less. Docs of `WaitMode::Auto` name the range.
-const BRIEF_COPIES: RangeInclusive<usize> = 64 << 10..=16 << 20;
+/// A wait also makes this many polls first, so that a thread that merely lost its core for a while
+/// needs no event. They take a microsecond each, or less.
+const POLLS_BEFORE_AN_EVENT: usize = 32;
 
 pub(crate) struct RawStream {
     pub context: Arc<Context>,
@@ -172,35 +170,28 @@ impl RawStream {
 
     /// Waits for the work so far, as the context's [`WaitMode`] says.
     pub fn wait(&self, current: &Current<'_>) -> Result<()> {
-        let polls = match self.context.wait_mode() {
-            WaitMode::Spin => return self.synchronize(current),
-            WaitMode::Auto => POLLS_BEFORE_AN_EVENT,
-            WaitMode::Sleep => 0,
-        };
-        for _ in 0..polls {
-            if self.is_done(current)? {
-                return Ok(());
-            }
+        let mode = self.context.wait_mode();
+        if mode == WaitMode::Spin {
+            return self.synchronize(current);
         }
-        // Other threads can keep a stream busy for ever, but an event marks where our wait ends.
-        RawEvent::record(current, self, false)?.wait()
+        let (mut polls, mut end) = (0, None);
+        wait::poll_until_done(mode, |waited| {
+            polls += 1;
+            let early = waited < TIME_BEFORE_AN_EVENT || polls <= POLLS_BEFORE_AN_EVENT;
+            if early && mode == WaitMode::Auto {
+                return self.is_done(current);
+            }
+            // Other threads can keep a stream busy for ever, but an event marks where our wait ends.
+            match &end {
+                None => end.insert(RawEvent::record(current, self, false)?).query(),
+                Some(end) => end.query(),
+            }
+        })
     }
 
-    /// Whether a wait for a copy of `bytes`, enqueued now, is best left to CUDA's spinning. That is
-    /// so only on an idle stream, since earlier work could take any time.
-    pub fn is_brief(&self, current: &Current<'_>, bytes: usize) -> Result<bool> {
-        let candidate = BRIEF_COPIES.contains(&bytes) && self.context.wait_mode() == WaitMode::Auto;
-        Ok(candidate && self.is_done(current)?)
-    }
-
-    /// Waits for the stream, by spinning if it [`is_brief`](Self::is_brief). Even on an error, no
-    /// work of it is running when this returns.
-    pub fn finish(&self, current: &Current<'_>, brief: bool) -> Result<()> {
-        let waited = match brief {
-            true => self.synchronize(current),
-            false => self.wait(current),
-        };
-        waited.inspect_err(|_| self.wait_or_abort())
+    /// Waits for the stream. Even on an error, no work of it is running when this returns.
+    pub fn finish(&self, current: &Current<'_>) -> Result<()> {
+        self.wait(current).inspect_err(|_| self.wait_or_abort())
     }
 
     /// [`Context::wait_or_abort`] for the work of this stream.
@@ -306,7 +297,7 @@ impl RawEvent {
     /// Waits as the context's [`WaitMode`] says.
     pub fn wait(&self) -> Result<()> {
         let waited = self.remember_done(|| {
-            wait::poll_until_done(self.context.wait_mode(), || self.query())?;
+            wait::poll_until_done(self.context.wait_mode(), |_| self.query())?;
             // This is the wait in spinning mode. In the others it returns at once, and only shows
             // a profiler where the host caught up with the GPU.
             // SAFETY: the event is valid once its context has been entered.

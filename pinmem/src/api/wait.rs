@@ -38,9 +38,6 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 #[non_exhaustive]
 pub enum WaitMode {
     /// Spins for 2 ms and then sleeps. Short waits end at once, and long ones leave the core free.
-    ///
-    /// A blocking copy of 64 KiB to 16 MiB on an idle stream is left to CUDA's own wait, which ends
-    /// sooner. That spins for longer if other streams hold the copy up.
     #[default]
     Auto,
     /// Leaves the wait to CUDA, which spins unless the context's scheduling flags say otherwise.
@@ -60,16 +57,20 @@ impl Context {
     }
 }
 
-/// Returns once `is_done` says so, or at once if the wait is to be left to CUDA.
-pub(super) fn poll_until_done(mode: WaitMode, is_done: impl Fn() -> Result<bool>) -> Result<()> {
+/// Returns once `is_done` says so, or at once if the wait is to be left to CUDA. `is_done` is told
+/// how long the wait had lasted at the poll before.
+pub(super) fn poll_until_done(
+    mode: WaitMode,
+    mut is_done: impl FnMut(Duration) -> Result<bool>,
+) -> Result<()> {
     let spin_for = match mode {
         WaitMode::Spin => return Ok(()),
         WaitMode::Auto => LONGEST_SPIN,
         WaitMode::Sleep => Duration::ZERO,
     };
-    let start = Instant::now();
-    while !is_done()? {
-        let waited = start.elapsed();
+    let (start, mut waited) = (Instant::now(), Duration::ZERO);
+    while !is_done(waited)? {
+        waited = start.elapsed();
         let pause = (waited / PAUSE_DIVISOR).min(LONGEST_PAUSE);
         if waited >= spin_for {
             thread::sleep(pause.max(Duration::from_micros(1)));

@@ -19,9 +19,6 @@ use crate::memory::Span;
 /// The largest pitch that a strided copy of CUDA's takes.
 const LARGEST_PITCH: usize = i32::MAX as usize;
 
-/// The bytes in a row that fills the largest PCIe packets in common use. It is not a measured figure.
-const WIDE_ROW: usize = 512;
-
 /// A copy in pieces whose ends have been checked.
 pub(crate) struct Batch<'a> {
     direction: Direction,
@@ -72,14 +69,6 @@ impl<'a> Batch<'a> {
         (shared.map(|span| self.addresses(span)))
             .map(|range| range.start as usize..range.end as usize)
             .collect()
-    }
-
-    /// Its size, if that tells how long it takes. It does only for wide rows with no fill: a kernel
-    /// may have to wait for multiprocessors, and each short piece has a cost of its own.
-    pub fn bytes_at_link_speed(&self) -> Option<usize> {
-        let rows = self.as_strided()?;
-        (rows.width >= WIDE_ROW && self.device.selection.fill.is_none())
-            .then(|| rows.width.saturating_mul(rows.rows))
     }
 
     /// Enqueues all of it. On an error, whatever had started has been waited for.

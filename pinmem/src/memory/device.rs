@@ -80,7 +80,7 @@ impl<T: Pod> DeviceBuffer<T> {
         if buffer.allocation.ours {
             // SAFETY: the range is the buffer's, which outlives `finish`.
             unsafe { current.enqueue_zero(&stream, buffer.address, len * size_of::<T>()) }?;
-            stream.finish(&current, false)?;
+            stream.finish(&current)?;
         }
         Ok(buffer)
     }

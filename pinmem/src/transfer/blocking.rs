@@ -77,13 +77,9 @@ impl Stream {
 
     fn copy_now(&self, source: impl Endpoint, mut dest: impl Endpoint) -> Result<()> {
         let submission = self.begin()?;
-        let is_brief = |bytes| match bytes {
-            Some(bytes) => self.raw.is_brief(&submission.current, bytes),
-            None => Ok(false),
-        };
         // SAFETY: both endpoints outlive `finish`, which returns only when the copy has ended.
-        let brief = unsafe { submission.copy(&source, &mut dest, is_brief) }?;
-        self.raw.finish(&submission.current, brief)
+        unsafe { submission.copy(&source, &mut dest) }?;
+        self.raw.finish(&submission.current)
     }
 
     fn per_thread(device: &Device) -> Self {

@@ -43,7 +43,7 @@ impl Stream {
         let started = self.begin().and_then(|submission| {
             // SAFETY: the endpoints vouch for their spans, and go into a transfer with the event.
             // If there is no event, `ends_at` has waited.
-            unsafe { submission.copy(&source, &mut dest, |_| Ok(())) }?;
+            unsafe { submission.copy(&source, &mut dest) }?;
             let event = submission.ends_at(Event::record(&submission.current, self, false))?;
             Ok((submission, event))
         });
@@ -106,17 +106,15 @@ impl Submission<'_> {
         Ok(())
     }
 
-    /// Checks a copy, calls `checked`, and enqueues it. After an error none of it is in flight.
-    /// `checked` gets the copy's size in bytes, if that tells how long it takes.
+    /// Checks a copy and enqueues it. After an error none of it is in flight.
     ///
     /// # Safety
     /// Both endpoints are kept from the host until the copy is done.
-    pub(super) unsafe fn copy<S: Endpoint, D: Endpoint, R>(
+    pub(super) unsafe fn copy<S: Endpoint, D: Endpoint>(
         &self,
         source: &S,
         dest: &mut D,
-        checked: impl FnOnce(Option<usize>) -> Result<R>,
-    ) -> Result<R> {
+    ) -> Result<()> {
         #[cfg(feature = "batch")]
         if S::IN_PIECES || D::IN_PIECES {
             let (from, to) = (source.layout(self)?, dest.layout_mut(self)?);
@@ -127,14 +125,12 @@ impl Submission<'_> {
                     .borrow_mut()
                     .push(REGISTRY.access(shared, AccessKind::Copy)?);
             }
-            let answer = checked(batch.bytes_at_link_speed())?;
             // SAFETY: the caller's promise, and each endpoint's for its spans.
-            return unsafe { batch.enqueue(&self.current, &self.stream.raw) }.map(|()| answer);
+            return unsafe { batch.enqueue(&self.current, &self.stream.raw) };
         }
         let plan = self.plan(source, dest)?;
-        let answer = checked(Some(plan.bytes))?;
         // SAFETY: the caller's promise.
-        unsafe { self.enqueue(plan) }.map(|()| answer)
+        unsafe { self.enqueue(plan) }
     }
 
     /// Keeps any registration of a shared slice from ending under the work on its `bytes`.
@@ -189,10 +185,9 @@ impl Submission<'_> {
     /// The endpoints that the copy was planned from outlive the call.
     #[cfg(feature = "staging")]
     pub(crate) unsafe fn run(&self, copy: Plan) -> Result<()> {
-        let brief = self.stream.raw.is_brief(&self.current, copy.bytes)?;
         // SAFETY: the caller's promise; `finish` returns only when the copy has ended.
         unsafe { self.enqueue(copy) }?;
-        self.stream.raw.finish(&self.current, brief)
+        self.stream.raw.finish(&self.current)
     }
 
     /// Takes the recorded end of the work just enqueued. If recording failed, waits for the work.
