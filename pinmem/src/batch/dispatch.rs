@@ -29,9 +29,9 @@ const VECTOR: usize = 16;
 const FIRST_LAUNCH_ROWS: usize = 2000;
 const MOST_LAUNCH_ROWS: usize = 32_000;
 
-/// The host prepares a row in about 25 ns, in which a PCIe 5 link moves this much. So the bytes of
-/// one launch say how many rows can be ready for the next by the time that it ends.
-const LINK_BYTES_PER_ROW: usize = 1400;
+/// The host prepares a row in 25 ns, or in 50 ns beside other work, in which a PCIe 5 link moves this
+/// much. So the bytes of one launch say how many rows can be ready for the next when it ends.
+const LINK_BYTES_PER_ROW: usize = 2700;
 
 /// Pieces for the copy engines are enqueued in groups of this many, for the same reason.
 const ENGINE_GROUP: usize = 1024;
