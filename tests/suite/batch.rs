@@ -131,6 +131,30 @@ fn they_arrive_on_every_kind_of_machine() {
     }
 }
 
+/// While a warp downloads a long piece it already stores to its next one, of whatever kind that is.
+#[test]
+fn many_long_downloads_change_their_own_bytes_only() {
+    let (rig, mut rng) = (Rig::new(), fastrand::Rng::with_seed(4));
+    let kinds = [16 << 10, 16 << 10, 48 << 10, 20_000, 8192, 100, 1, 0];
+    let lens = Vec::from_iter((0..300).map(|_| kinds[rng.usize(..kinds.len())]));
+    let ranges = place(&mut rng, &lens, 1);
+    let size = lens.iter().sum::<usize>() + 32 * lens.len();
+    // Neither side has a zero, so that one stored in the wrong place or too late always shows.
+    let data = Vec::from_iter(pattern(size, 1).iter().map(|byte| byte | 1));
+    let mut model = vec![2; size];
+    let (gpu, mut host) = (rig.uploaded(&data), rig.pinned(&model));
+    let from = Pieces::ranges([&gpu], ranges.clone());
+    let to = Pieces::ranges([&mut host], ranges.clone());
+    rig.stream.download_blocking(from, to).unwrap();
+    for (_, range) in ranges {
+        model[range.clone()].copy_from_slice(&data[range]);
+    }
+    assert_same(&host, &model);
+    if let Some(sim) = rig.machine.simulator() {
+        assert_eq!(sim.calls("cuLaunchKernel"), 1);
+    }
+}
+
 /// Uploads every other block of `len` bytes, `count` of them, so that none merge.
 fn upload_blocks(rig: &Rig, stream: &Stream, len: usize, count: usize, engines: bool) -> [u64; 3] {
     let data = pattern(len * count, 1);
