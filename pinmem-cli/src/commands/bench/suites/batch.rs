@@ -7,16 +7,15 @@ use cuda_sys::Version;
 
 use crate::commands::bench::scatter::{COPIES_PER_CALL, Placement, Scatter};
 use crate::commands::bench::session::Session;
-use crate::commands::bench::timing::{gb_per_s, timed};
+use crate::commands::bench::timing::{gb_per_s, interleave, timed};
 use crate::report::id::{BatchMethod, Direction, Id};
 use crate::size::{MIB, format_len};
 
 /// The most that one batch moves.
 const TOTAL: usize = 256 * MIB;
 const ROWS: usize = 4096;
-/// The baselines take up to a tenth of a second a pass, so there are only this many rounds.
-const ROUNDS: usize = 3;
-/// In each round, a method takes samples until it has had this long, or has [`MOST_PER_TURN`].
+/// In each round, a method takes samples until it has had this long, or has [`MOST_PER_TURN`]. The
+/// slow baselines empty the CPU's caches, so one sample a turn would show only a cold start.
 const TURN: Duration = Duration::from_millis(15);
 const MOST_PER_TURN: usize = 5;
 
@@ -79,36 +78,29 @@ fn measure(
         let heartbeat =
             |method| session.heartbeat(format_args!("{} {}", id(method), format_len(len)));
         let wanted = methods.iter().filter(|&&method| session.wants(id(method)));
-        let mut cases: Vec<_> = wanted.map(|&method| (method, Vec::new())).collect();
+        let wanted: Vec<_> = wanted.copied().collect();
         // The checked pass is also the warm-up.
-        for &(method, _) in &cases {
+        for &method in &wanted {
             heartbeat(method);
             scatter.verify(method, direction).context(id(method))?;
         }
-        for round in 0..ROUNDS {
-            // A case can be affected by the one before it, so every other round runs backwards.
-            for turn in 0..cases.len() {
-                let at = [turn, cases.len() - 1 - turn][round % 2];
-                let (method, samples) = &mut cases[at];
-                let bytes = match method {
-                    BatchMethod::Contiguous => buffer,
-                    _ => scatter.pieces.bytes(),
-                };
-                let mut spent = Duration::ZERO;
-                for _ in 0..MOST_PER_TURN {
-                    heartbeat(*method);
-                    let copy = || scatter.copy(*method, direction).context(id(*method));
-                    let ((), time) = timed(copy)?;
-                    samples.push(gb_per_s(bytes, time));
-                    spent += time;
-                    if spent >= TURN {
-                        break;
-                    }
-                }
+        let turns = interleave(wanted.len(), |index| {
+            let method = wanted[index];
+            let bytes = match method {
+                BatchMethod::Contiguous => buffer,
+                _ => scatter.pieces.bytes(),
+            };
+            let (mut samples, mut spent) = (Vec::new(), Duration::ZERO);
+            while samples.len() < MOST_PER_TURN && spent < TURN {
+                heartbeat(method);
+                let ((), time) = timed(|| scatter.copy(method, direction).context(id(method)))?;
+                samples.push(gb_per_s(bytes, time));
+                spent += time;
             }
-        }
-        for (method, samples) in cases {
-            session.record(id(method), len, 1, samples);
+            Ok(samples)
+        })?;
+        for (method, turns) in wanted.into_iter().zip(turns) {
+            session.record(id(method), len, 1, turns.concat());
         }
     }
     Ok(())
