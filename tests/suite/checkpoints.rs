@@ -1,6 +1,7 @@
 //! Loading and saving safetensors files. The `safetensors` crate's own reader and writer are the
 //! reference here, and `tests/peers/round_trip.py` checks against Python's.
 
+mod at_once;
 mod damaged;
 
 use std::collections::{BTreeMap, HashMap};

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use safetensors::Dtype;
 
 use super::header::{self, in_file, in_tensor, malformed};
 use super::index;
+use super::replace::was_replaced;
 use crate::error::{Error, Result};
 use crate::memory::DeviceBuffer;
 use crate::staging::{Stager, StagingPlan};
@@ -16,6 +18,10 @@ use crate::transfer::Stream;
 
 /// Each tensor starts on a multiple of this. It is what `cuMemAlloc` gives, so kernels assume it.
 const TENSOR_ALIGN: usize = 256;
+
+/// A save writes every byte and opening reads only headers, so a second attempt nearly always ends
+/// before the next save does. The limit only keeps the call from going on for ever.
+const ATTEMPTS_TO_OPEN: usize = 100;
 
 /// A tensor on the GPU. The [module](super) has an example.
 #[derive(Debug)]
@@ -122,14 +128,29 @@ impl Checkpoint {
     /// The text names the file, and the tensor if one is at fault.
     /// - [`InvalidData`](crate::ErrorKind::InvalidData) if a file is truncated or inconsistent, or
     ///   the index and a shard disagree.
-    /// - [`Io`](crate::ErrorKind::Io) if a file cannot be read.
+    /// - [`Io`](crate::ErrorKind::Io) if a file cannot be read, or saves never stop replacing it.
     /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is not a regular file.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         if !index::is_index(path) {
             return Self::open_file(path).map_err(|error| in_file(path, error));
         }
-        let map = index::read(path).map_err(|error| in_file(path, error))?;
+        // A save removes the earlier shards, and the next one reuses their names. So what was opened
+        // belongs together only if the index is still in its place afterwards.
+        for _ in 0..ATTEMPTS_TO_OPEN {
+            let (index, _) = header::open(path).map_err(|error| in_file(path, error))?;
+            let opened = Self::open_shards(path, &index);
+            if !was_replaced(&index, path) {
+                return opened;
+            }
+        }
+        let error = Error::io("open", io::ErrorKind::ResourceBusy.into());
+        let advice = "saves kept replacing it while its shards were being opened; try again";
+        Err(in_file(path, error.advise(advice)))
+    }
+
+    fn open_shards(path: &Path, index: &File) -> Result<Self> {
+        let map = index::read(index).map_err(|error| in_file(path, error))?;
         let mut whole = Self::empty(path);
         let shards: BTreeMap<_, _> = map.iter().rev().map(|(name, it)| (it, name)).collect();
         for (shard, first) in shards {

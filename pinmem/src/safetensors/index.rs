@@ -1,6 +1,7 @@
 //! The JSON file that says which shard holds each tensor, as Hugging Face's libraries write it.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{BufReader, Read};
 use std::path::{Component, Path};
 
@@ -16,14 +17,14 @@ pub(super) fn is_index(path: &Path) -> bool {
     path.extension().is_some_and(|it| it == "json")
 }
 
-pub(super) fn read(path: &Path) -> Result<WeightMap> {
+pub(super) fn read(file: &File) -> Result<WeightMap> {
     let not_an_index = |cause: serde_json::Error| match cause.is_io() {
         true => Error::io("read", cause.into()),
         false => malformed(format_args!(
             "it is no index of shards, whose \"weight_map\" gives each tensor's file: {cause}"
         )),
     };
-    let file = BufReader::new(header::open(path)?.0.take(header::LONGEST));
+    let file = BufReader::new(file.take(header::LONGEST));
     let mut index: BTreeMap<String, Value> = serde_json::from_reader(file).map_err(not_an_index)?;
     let map = index.remove("weight_map").unwrap_or_default();
     let map: WeightMap = serde_json::from_value(map).map_err(not_an_index)?;

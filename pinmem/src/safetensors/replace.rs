@@ -4,14 +4,14 @@
 //! Shards get names that no file has yet, and the rename is their index's.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::{self, File, Metadata};
 use std::io::{self, Write};
 use std::path::Path;
 
 use tempfile::{Builder, NamedTempFile};
 
-use super::header::in_file;
-use super::index::{self, ShardNames};
+use super::header::{self, in_file};
+use super::index::{self, ShardNames, WeightMap};
 use crate::error::{Error, Result};
 
 fn folder_of(path: &Path) -> &Path {
@@ -96,9 +96,16 @@ impl<'a> Replacement<'a> {
             .and_then(|()| sync_folder())
             .map_err(|cause| failed("fsync", cause))?;
 
-        let outdated = outdated_shards(self.target, &self.shards);
-        let renamed = self.main.persist(self.target);
-        renamed.map_err(|refusal| failed("rename", refusal.error))?;
+        let displaced = match self.shards.is_empty() {
+            true => self
+                .main
+                .persist(self.target)
+                .map(|_| WeightMap::new())
+                .map_err(Into::into),
+            false => swap(self.main, self.target),
+        };
+        let displaced = displaced.map_err(|cause| failed("rename", cause))?;
+        let outdated = outdated_shards(self.target, displaced, &self.shards);
         for mut shard in self.shards {
             shard.disable_cleanup(true);
         }
@@ -114,16 +121,60 @@ impl<'a> Replacement<'a> {
     }
 }
 
-/// The shards that the index now at `target` names. An index can name any file, so only those that
-/// are named after it count. If one of them was lost, a new shard may have taken its name.
-fn outdated_shards(target: &Path, new: &[NamedTempFile]) -> BTreeSet<String> {
+/// What the index at `path` lists, or nothing if there is no readable index.
+fn listed_at(path: &Path) -> WeightMap {
+    let map = header::open(path).and_then(|(file, _)| index::read(&file));
+    map.unwrap_or_default()
+}
+
+/// Puts the index `new` at `target`, and returns what the index that it displaced had listed.
+///
+/// Exchanging the two names gives each earlier index to just one of several saves at once. If two
+/// saves removed its shards, the later could remove those of a third, which had taken their names.
+fn swap(new: NamedTempFile, target: &Path) -> io::Result<WeightMap> {
+    #[cfg(target_os = "linux")]
+    loop {
+        use rustix::fs::{CWD, RenameFlags, renameat_with};
+        use rustix::io::Errno;
+
+        let put = |flags| renameat_with(CWD, new.path(), CWD, target, flags);
+        match put(RenameFlags::EXCHANGE) {
+            Err(Errno::NOENT) => match put(RenameFlags::NOREPLACE) {
+                Ok(()) => {}
+                Err(Errno::EXIST) => continue,
+                Err(_) => break,
+            },
+            Ok(()) => {}
+            Err(_) => break,
+        }
+        // The displaced index, if there was one, now has the temporary name and goes with it.
+        return Ok(listed_at(new.path()));
+    }
+    // Other systems, and file systems such as NFS, cannot exchange names.
+    let earlier = listed_at(target);
+    new.persist(target)?;
+    Ok(earlier)
+}
+
+/// Whether `path` no longer leads to `file`. While a file is open, no other can get its identity.
+pub(super) fn was_replaced(file: &File, path: &Path) -> bool {
+    #[cfg(unix)]
+    let identity = |it: Metadata| {
+        use std::os::unix::fs::MetadataExt;
+        (it.dev(), it.ino())
+    };
+    #[cfg(not(unix))]
+    let identity = |it: Metadata| it.modified().ok();
+    file.metadata().map(identity).ok() != fs::metadata(path).map(identity).ok()
+}
+
+/// The shards to remove, of those that the `displaced` index listed. An index can name any file, so
+/// only those that are named after it count. If one was lost, a new shard may have taken its name.
+fn outdated_shards(target: &Path, displaced: WeightMap, new: &[NamedTempFile]) -> BTreeSet<String> {
     let Ok(names) = ShardNames::of(target) else {
         return BTreeSet::new();
     };
-    let mut shards: BTreeSet<_> = index::read(target)
-        .unwrap_or_default()
-        .into_values()
-        .collect();
+    let mut shards: BTreeSet<_> = displaced.into_values().collect();
     shards.retain(|name| names.includes(name) && !new.iter().any(|it| it.path().ends_with(name)));
     shards
 }
