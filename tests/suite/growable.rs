@@ -5,11 +5,11 @@ use std::{
     pin::pin,
     sync::{Arc, Barrier},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use bytes::BufMut;
-use pinmem::{ErrorKind, Pool};
+use pinmem::{ErrorKind, Pool, PoolOptions};
 
 use crate::{
     buffer::Aligned,
@@ -122,6 +122,30 @@ fn spare_room_is_given_up_before_a_write_is_refused() {
         body.extend_from_slice(&vec![1u8; len]).unwrap();
     }
     assert_eq!(body.capacity(), 4 * MIB);
+}
+
+#[test]
+fn it_does_not_wait_for_spare_room_that_a_kept_lease_has() {
+    let (rig, data) = (Rig::new(), pattern(15 * MIB / 2, 2));
+    for (awaited, reserve) in [(false, 16 * MIB), (true, 16 * MIB), (false, 0), (true, 0)] {
+        // With a wait for the spare room, each of some twenty appends would take all this time.
+        let timeout = Duration::from_secs(60);
+        let options = PoolOptions::new().max_bytes(16 * MIB).reserve(reserve);
+        let pool = options.wait_timeout(timeout).build(&rig.device).unwrap();
+        let (_kept, mut body) = (pool.lease::<u8>(8 * MIB).unwrap(), pool.growable());
+        for chunk in data.chunks(64 << 10) {
+            let start = Instant::now();
+            if awaited {
+                block_on(body.reserve_async(chunk.len())).0.unwrap();
+            }
+            body.extend_from_slice(chunk).unwrap();
+            assert!(start.elapsed() < timeout, "it waited at {}", body.len());
+        }
+        let stats = pool.stats();
+        assert!(stats.hits + stats.misses < 25, "{stats:?}");
+        assert_eq!(stats.requested, 8 * MIB + body.capacity());
+        assert_same(&body.finish().unwrap(), &data);
+    }
 }
 
 #[test]

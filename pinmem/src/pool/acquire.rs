@@ -27,13 +27,23 @@ const LONGEST_POLL_INTERVAL: Duration = Duration::from_millis(2);
 /// the waiter sleeps this long for each, which keeps the polls to a twentieth of a core.
 const POLL_INTERVAL_PER_STREAM: Duration = Duration::from_micros(20);
 
+/// The leases in a waiter's way may be kept for good, so it halves its spare room after each wait of
+/// this length. With less room a growing buffer is copied more often, which takes far less time.
+const WAIT_FOR_SPARE_ROOM: Duration = Duration::from_millis(10);
+
 impl Allocator {
-    /// A block for `requested` bytes and `padding` more. At the cap, waits for its turn.
+    /// A block for `requested` bytes and `padding` more. At the cap it waits for its turn, and may
+    /// then come with up to `spare` bytes fewer.
     #[inline(always)]
-    pub fn acquire(self: &Arc<Self>, requested: usize, padding: usize) -> Result<Box<Block>> {
+    pub fn acquire(
+        self: &Arc<Self>,
+        requested: usize,
+        padding: usize,
+        spare: usize,
+    ) -> Result<Box<Block>> {
         match self.pop_cached(Request::new(requested, padding)) {
             Some(block) => Ok(block),
-            None => self.acquire_uncached(requested, padding),
+            None => self.acquire_uncached(requested, padding, spare),
         }
     }
 
@@ -46,8 +56,13 @@ impl Allocator {
     }
 
     #[cold]
-    fn acquire_uncached(self: &Arc<Self>, requested: usize, padding: usize) -> Result<Box<Block>> {
-        let request = Request::new(requested, padding);
+    fn acquire_uncached(
+        self: &Arc<Self>,
+        requested: usize,
+        padding: usize,
+        spare: usize,
+    ) -> Result<Box<Block>> {
+        let request = Request::new(requested, padding).with_spare(spare);
         let mut state = self.lock_for(request);
         if let Some(range) = state.start_lease_unless_gated(request) {
             drop(state);
@@ -60,7 +75,7 @@ impl Allocator {
         loop {
             if let Some(outcome) = state.queue.collect(ticket) {
                 drop(state);
-                return outcome.map(|range| self.block(request, range));
+                return outcome.map(|(request, range)| self.block(request, range));
             }
             let first = state.queue.first().filter(|first| first.ticket == ticket);
             drop(state);
@@ -97,18 +112,26 @@ impl Allocator {
         if state.resizing.is_some() {
             return Duration::MAX;
         }
-        let room = state.room();
+        let (room, is_late) = (state.room(), waited >= self.timeout);
+        let patience = if is_late {
+            Duration::ZERO
+        } else {
+            WAIT_FOR_SPARE_ROOM
+        };
         if room >= size {
             self.grow_for(state, first);
         } else if room + state.heap.idle_bytes() >= size {
             self.shrink(state, size - room);
         } else if let Some(error) = reclaimed.context_lost {
             state.queue.finish(first.ticket, Err(error));
-        } else if waited >= self.timeout {
+        } else if state.queue.cut_spare_of_first(patience) {
+            // Releasing the lock serves it, if it fits now.
+        } else if is_late {
             let error = state.exhausted(size, self.timeout);
             state.queue.finish(first.ticket, Err(error));
         } else {
             let next_poll = match state.parked.is_empty() {
+                true if first.request.spare > 0 => WAIT_FOR_SPARE_ROOM,
                 true => Duration::MAX,
                 false => (waited / 8)
                     .clamp(SHORTEST_POLL_INTERVAL, LONGEST_POLL_INTERVAL)

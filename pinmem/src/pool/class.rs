@@ -21,13 +21,35 @@ pub(super) struct Request {
     pub size: usize,
     /// The block's bin in a cache, if it is small enough to be cached.
     pub class: Option<usize>,
+    /// How many of its bytes it would rather do without than wait long for.
+    pub spare: usize,
+    padding: usize,
 }
 
 impl Request {
     #[inline(always)]
     pub fn new(bytes: usize, padding: usize) -> Self {
         let (size, class) = round(bytes + padding);
-        Self { bytes, size, class }
+        Self {
+            bytes,
+            size,
+            class,
+            spare: 0,
+            padding,
+        }
+    }
+
+    #[inline(always)]
+    pub fn with_spare(self, spare: usize) -> Self {
+        Self { spare, ..self }
+    }
+
+    /// The same with half of its spare bytes given up, or all if less than a page would be left.
+    pub fn with_less_spare(self) -> Self {
+        let spare = Some(self.spare / 2)
+            .filter(|&half| half >= 4096)
+            .unwrap_or(0);
+        Self::new(self.bytes - self.spare + spare, self.padding).with_spare(spare)
     }
 }
 

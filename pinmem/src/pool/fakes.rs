@@ -62,7 +62,7 @@ fn pool_with_timeout(cap: usize, timeout: Duration) -> (Arc<Allocator>, Arc<Pinn
 }
 
 pub fn lease(allocator: &Arc<Allocator>, bytes: usize) -> Result<Box<Block>> {
-    allocator.acquire(bytes, 0)
+    allocator.acquire(bytes, 0, 0)
 }
 
 /// Whether the two have a byte in common.

@@ -91,7 +91,8 @@ impl<T: Pod> GrowableBuffer<T> {
     }
 
     /// Makes pinned room for `additional` more elements. To grow, it takes a lease of up to twice
-    /// what it needs, for which it waits as [`Pool::lease`] does, and copies its contents there.
+    /// what it needs, for which it waits as [`Pool::lease`] does, and copies its contents there. If
+    /// the wait goes on, it settles for less spare room, and in the end for none.
     ///
     /// ```
     /// # cuda_sim::restart_on_simulator();
@@ -106,10 +107,10 @@ impl<T: Pod> GrowableBuffer<T> {
     /// Those of [`Pool::lease`], and [`OutOfMemory`](ErrorKind::OutOfMemory) if there is no ordinary
     /// memory to keep the contents in while it waits. The contents are unchanged then.
     pub fn reserve(&mut self, additional: usize) -> Result<()> {
-        match self.grow_or_prepare_to_wait(additional)? {
-            Some(wished) => self.end_wait(self.pool.lease(wished), additional),
-            None => Ok(()),
+        if let Some((wished, needed)) = self.grow_or_prepare_to_wait(additional)? {
+            self.end_wait(self.pool.lease_up_to(wished, wished - needed), needed)?;
         }
+        Ok(())
     }
 
     /// As [`reserve`](Self::reserve), but it waits as [`Pool::lease_async`] does. Cancelling it
@@ -133,9 +134,9 @@ impl<T: Pod> GrowableBuffer<T> {
     /// Those of [`reserve`](Self::reserve) and of [`Pool::lease_async`].
     #[cfg(feature = "async")]
     pub async fn reserve_async(&mut self, additional: usize) -> Result<()> {
-        if let Some(wished) = self.grow_or_prepare_to_wait(additional)? {
-            let lease = self.pool.lease_async(wished).await;
-            self.end_wait(lease, additional)?;
+        if let Some((wished, needed)) = self.grow_or_prepare_to_wait(additional)? {
+            let lease = self.pool.lease_up_to_async(wished, wished - needed).await;
+            self.end_wait(lease, needed)?;
         }
         Ok(())
     }
@@ -205,8 +206,8 @@ impl<T: Pod> GrowableBuffer<T> {
     }
 
     /// Makes room for `additional` elements if that takes no wait. Otherwise returns the length of
-    /// the lease to wait for.
-    fn grow_or_prepare_to_wait(&mut self, additional: usize) -> Result<Option<usize>> {
+    /// the lease to wait for, and the least that will do.
+    fn grow_or_prepare_to_wait(&mut self, additional: usize) -> Result<Option<(usize, usize)>> {
         let needed = self.len.checked_add(additional);
         let needed = needed.ok_or_else(|| Error::invalid("the buffer's length would overflow"))?;
         if needed <= self.capacity() {
@@ -221,7 +222,7 @@ impl<T: Pod> GrowableBuffer<T> {
         if self.pool.cap() < usize::MAX && self.capacity() > 0 {
             self.spill(self.len)?;
         }
-        Ok(Some(wished))
+        Ok(Some((wished, needed)))
     }
 
     /// The length to lease when `needed` no longer fits. Doubling keeps the copying in proportion
@@ -239,9 +240,9 @@ impl<T: Pod> GrowableBuffer<T> {
         })
     }
 
-    /// Moves into the lease that was waited for. If that failed, one with no spare room may do.
-    fn end_wait(&mut self, lease: Result<PinnedBuffer<T>>, additional: usize) -> Result<()> {
-        let needed = self.len + additional;
+    /// Moves into the lease that was waited for. If the machine had no memory for it, a free block
+    /// with no spare room may do.
+    fn end_wait(&mut self, lease: Result<PinnedBuffer<T>>, needed: usize) -> Result<()> {
         let lease = lease.or_else(|error| self.pool.try_lease(needed).ok_or(error))?;
         self.move_to(Storage::Leased(lease));
         Ok(())

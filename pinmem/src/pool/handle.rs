@@ -102,8 +102,14 @@ impl Pool {
     /// - [`Forked`](crate::ErrorKind::Forked) in a forked child.
     #[inline(always)]
     pub fn lease<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
+        self.lease_up_to(len, 0)
+    }
+
+    /// As [`lease`](Self::lease), but it gives up to `spare` of the `len` elements for a shorter wait.
+    #[inline(always)]
+    pub(super) fn lease_up_to<T: Pod>(&self, len: usize, spare: usize) -> Result<PinnedBuffer<T>> {
         let pool = &*self.0;
-        lease::lease(&pool.allocator, len, || pool.empty_keeper())
+        lease::lease(&pool.allocator, len, spare, || pool.empty_keeper())
     }
 
     /// As [`lease`](Self::lease), for a task on any executor. Needs the `async` feature.
@@ -127,7 +133,17 @@ impl Pool {
     /// needed and cannot be started.
     #[cfg(feature = "async")]
     pub async fn lease_async<T: Pod>(&self, len: usize) -> Result<PinnedBuffer<T>> {
-        lease::lease_async(&self.0.allocator, len, || self.0.empty_keeper()).await
+        self.lease_up_to_async(len, 0).await
+    }
+
+    /// As [`lease_up_to`](Self::lease_up_to), for a task.
+    #[cfg(feature = "async")]
+    pub(super) async fn lease_up_to_async<T: Pod>(
+        &self,
+        len: usize,
+        spare: usize,
+    ) -> Result<PinnedBuffer<T>> {
+        lease::lease_async(&self.0.allocator, len, spare, || self.0.empty_keeper()).await
     }
 
     /// A lease, if a block is ready and taking it overtakes nobody.

@@ -18,18 +18,19 @@ use crate::memory::{Keeper, PinnedBuffer, Region};
 use crate::os::fork;
 use crate::size::bytes_of;
 
-/// Leases `len` elements. If they take no bytes, no block is needed, and `empty` gives what
-/// stands in for one.
+/// Leases `len` elements, or at the cap up to `spare` fewer. If they take no bytes, no block is
+/// needed, and `empty` gives what stands in for one.
 #[inline(always)]
 pub(super) fn lease<T: Pod>(
     allocator: &Arc<Allocator>,
     len: usize,
+    spare: usize,
     empty: impl FnOnce() -> Result<Box<dyn Keeper>>,
 ) -> Result<PinnedBuffer<T>> {
     fork::refuse_in_child()?;
     let block = match bytes_of::<T>(len)? {
         0 => None,
-        bytes => Some(allocator.acquire(bytes, padding::<T>())?),
+        bytes => Some(allocator.acquire(bytes, padding::<T>(), spare * size_of::<T>())?),
     };
     into_buffer(block, len, empty)
 }
@@ -53,16 +54,20 @@ pub(super) fn try_lease<T: Pod>(
 pub(super) async fn lease_async<T: Pod>(
     allocator: &Arc<Allocator>,
     len: usize,
+    spare: usize,
     empty: impl FnOnce() -> Result<Box<dyn Keeper>>,
 ) -> Result<PinnedBuffer<T>> {
     let block = match bytes_of::<T>(len)? {
         0 => None,
-        bytes => Some(Acquire::new(allocator, Request::new(bytes, padding::<T>())).await?),
+        bytes => {
+            let request = Request::new(bytes, padding::<T>()).with_spare(spare * size_of::<T>());
+            Some(Acquire::new(allocator, request).await?)
+        }
     };
     into_buffer(block, len, empty)
 }
 
-/// `block` was acquired for `len` elements and their padding, or is `None` if they take no bytes.
+/// `block` was acquired for up to `len` elements and their padding, or is `None` if they take no bytes.
 ///
 /// If each branch built a `PinnedBuffer`, the compiler would pass it through memory, with wide
 /// loads that stall on the narrow stores before them. Built in one place, it stays in registers.
@@ -73,9 +78,12 @@ fn into_buffer<T: Pod>(
     empty: impl FnOnce() -> Result<Box<dyn Keeper>>,
 ) -> Result<PinnedBuffer<T>> {
     let align = align_of::<T>();
-    let (start, keeper): (_, Box<dyn Keeper>) = match block {
-        Some(block) => (block.range.offset.next_multiple_of(align), block),
-        None => (align, empty()?),
+    let (start, len, keeper): (_, _, Box<dyn Keeper>) = match block {
+        Some(block) => {
+            let start = block.range.offset.next_multiple_of(align);
+            (start, block.requested / size_of::<T>(), block)
+        }
+        None => (align, len, empty()?),
     };
     // SAFETY: with no bytes, any aligned address will do. A block lies in its slab, starts on a
     // granule, and has the padding to spare for alignment. A slab is initialised when it is pinned,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::block::Slab;
 use super::class::Request;
@@ -13,8 +13,8 @@ use crate::error::Result;
 /// Names a waiter. Tickets rise, so the queue is sorted by them.
 pub(super) type Ticket = u64;
 
-/// A waiter's range, or why it gets none.
-pub(super) type Outcome = Result<Allocation<Slab>>;
+/// A waiter's request as it was served and its range, or why it gets none.
+pub(super) type Outcome = Result<(Request, Allocation<Slab>)>;
 
 #[derive(Clone, Copy)]
 pub(super) struct Waiter {
@@ -23,6 +23,8 @@ pub(super) struct Waiter {
     pub since: Instant,
     /// A thread makes room for itself. A task must not block, so the pool's agent does it instead.
     pub is_task: bool,
+    /// Since when it has been first and found no room for its request as that now is.
+    blocked_since: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -49,6 +51,7 @@ impl Queue {
             request,
             since: Instant::now(),
             is_task,
+            blocked_since: None,
         };
         self.waiters.push_back((waiter, waker));
         waiter.ticket
@@ -60,6 +63,23 @@ impl Queue {
 
     pub fn is_first(&self, ticket: Ticket) -> bool {
         self.first().is_some_and(|first| first.ticket == ticket)
+    }
+
+    /// Has the first waiter ask for less, if it has bytes to spare and has been blocked for
+    /// `patience`. Says whether it did.
+    pub fn cut_spare_of_first(&mut self, patience: Duration) -> bool {
+        let Some((first, _)) = self.waiters.front_mut().filter(|it| it.0.request.spare > 0) else {
+            return false;
+        };
+        let is_due = first
+            .blocked_since
+            .get_or_insert_with(Instant::now)
+            .elapsed()
+            >= patience;
+        if is_due {
+            (first.request, first.blocked_since) = (first.request.with_less_spare(), None);
+        }
+        is_due
     }
 
     fn position(&self, ticket: Ticket) -> Option<usize> {

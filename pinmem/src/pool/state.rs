@@ -111,7 +111,7 @@ impl<P> State<P> {
     pub fn serve_first(&mut self, miss: bool) -> Option<()> {
         let first = self.queue.first()?;
         let range = self.start_lease(first.request, miss)?;
-        self.queue.finish(first.ticket, Ok(range));
+        self.queue.finish(first.ticket, Ok((first.request, range)));
         Some(())
     }
 

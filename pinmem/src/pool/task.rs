@@ -61,7 +61,7 @@ impl Future for Acquire<'_> {
             return Poll::Pending;
         };
         self.ticket = None;
-        Poll::Ready(outcome.map(|range| allocator.block(request, range)))
+        Poll::Ready(outcome.map(|(request, range)| allocator.block(request, range)))
     }
 }
 
@@ -74,8 +74,8 @@ impl Drop for Acquire<'_> {
         let mut state = self.allocator.lock();
         let (_waker, outcome) = (state.queue.leave(ticket), state.queue.collect(ticket));
         drop(state);
-        if let Some(Ok(range)) = outcome {
-            self.allocator.block(self.request, range).release();
+        if let Some(Ok((request, range))) = outcome {
+            self.allocator.block(request, range).release();
         }
     }
 }
