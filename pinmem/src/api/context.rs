@@ -228,7 +228,7 @@ impl Drop for Context {
             #[cfg(feature = "device-pool")]
             current.release_device_pool();
             #[cfg(feature = "batch")]
-            // SAFETY: all work holds its context until it has been waited for.
+            // SAFETY: a launch needs this context, which is going.
             unsafe {
                 current.release_copy_kernel()
             };

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::c_void;
+use std::mem;
 use std::ptr::{self, NonNull};
 
 use cuda_sys::driver::{CUevent, CUevent_flags, CUfunction, CUmodule};
@@ -232,12 +233,21 @@ impl Current<'_> {
     /// Frees the kernel and its tables, as the context is dropped.
     ///
     /// # Safety
-    /// No launch of the kernel is still running, and none will follow.
+    /// No launch of the kernel will follow.
     pub(super) unsafe fn release_copy_kernel(&self) {
         let (driver, kernel) = (self.context.driver, &self.context.copy_kernel);
-        // SAFETY: all of it is ours, and unused by the caller's promise.
+        let tables = mem::take(&mut *lock(&kernel.tables));
+        // A launch can outlive this context if its buffers belong to another handle of the GPU. If
+        // the wait for it fails, it may still be running, so everything is left as it is.
+        for table in tables.iter().filter(|table| !table.released.is_null()) {
+            // SAFETY: the event is ours, and its context is current.
+            if unsafe { call!(driver, cuEventSynchronize(table.released)) }.is_err() {
+                return;
+            }
+        }
+        // SAFETY: all of it is ours, and every launch has ended.
         unsafe {
-            for table in lock(&kernel.tables).drain(..) {
+            for table in tables {
                 let _ = table.host.map(|host| self.host_free(Api::Driver, host));
                 let _ = (table.device != 0).then(|| self.device_free(table.device));
                 if !table.released.is_null() {

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use pinmem::{DeviceBuffer, ErrorKind, Pieces, PinnedBuffer, Pool, RegisterOptions, Rows};
 
 use crate::future::block_on;
-use crate::support::{Rig, assert_same, eventually, on_gpu, pattern, race_size, refused, wipe};
+use crate::support::{
+    Rig, assert_same, eventually, on_gpu, open, pattern, race_size, refused, wipe,
+};
 
 /// Piece lengths that go to the kernel and to the copy engines, each with data that they divide.
 fn cases() -> [(usize, Vec<u8>); 2] {
@@ -205,4 +207,20 @@ fn a_capturing_stream_refuses_batches_and_rows() {
     elsewhere.unwrap();
     ok!(cu.cuStreamEndCapture(raw, &mut graph));
     ok!(cu.cuGraphDestroy(graph));
+}
+
+/// The simulator counts it as a violation if a table is freed under its launch.
+#[test]
+fn a_batch_can_outlive_the_device_handle_that_launched_it() {
+    let (rig, data) = (Rig::simulated(""), pattern(512, 1));
+    let stream = pinmem::Stream::new(&open(&rig.machine, 0)).unwrap();
+    let mut parts = rig.pinned(&data).into_chunks(32).unwrap();
+    parts.reverse();
+    let upload = stream.upload(Pieces::new(parts), rig.gpu(data.len()));
+    let (parts, gpu) = upload.unwrap().split();
+    drop(stream);
+    // This copy takes the place of the first, and so drops the last hold on the second handle.
+    let parts = Pieces::new(parts.split()).copy_engines_only();
+    let (gpu, _) = rig.stream.download(gpu, parts).unwrap().wait().unwrap();
+    assert_backwards(&gpu, 32, &data);
 }
