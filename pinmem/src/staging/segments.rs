@@ -79,9 +79,13 @@ pub(super) struct SegmentList<'a>(Vec<Segment<'a>>);
 /// direction changes. A range may read what an earlier one wrote, so no list reaches across that.
 pub(super) fn into_lists(segments: Vec<Segment<'_>>) -> Result<Vec<SegmentList<'_>>, RangeError> {
     let (mut lists, mut open) = (Vec::<SegmentList<'_>>::new(), HashMap::new());
-    for mut segment in segments.into_iter().filter(|it| it.device.len > 0) {
-        if lists.last().map(SegmentList::direction) != Some(segment.direction) {
+    let mut direction = None;
+    for mut segment in segments {
+        if direction.replace(segment.direction) != Some(segment.direction) {
             open.clear();
+        }
+        if segment.device.len == 0 {
+            continue;
         }
         let file = segment.file();
         let written = file.filter(|_| segment.direction == Direction::Download);

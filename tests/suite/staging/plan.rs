@@ -323,3 +323,14 @@ fn each_file_is_written_by_one_thread_of_its_own() {
     let rig = Rig::simulated("");
     assert_eq!([1, 3].map(|files| writers(&rig, files)), [1, 3]);
 }
+
+#[test]
+fn even_an_empty_upload_lets_a_later_write_overlap_an_earlier_one() {
+    let (rig, file) = (Rig::new(), file_of(&[]));
+    let (first, second) = (rig.uploaded(&[1u8; 4]), rig.uploaded(&[2u8; 4]));
+    let (mut empty, mut plan) = (rig.gpu::<u8>(0), StagingPlan::new());
+    plan.download_file(&first, &file, 0).upload(&[], &mut empty);
+    plan.download_file(&second, &file, 2);
+    Stager::new(&rig.device).run(&rig.stream, plan).unwrap();
+    assert_eq!(contents(&file), [1, 1, 2, 2, 2, 2]);
+}
