@@ -133,6 +133,28 @@ fn wrong_bytes_and_failed_pinning_give_no_figure() {
 }
 
 #[test]
+fn a_fatal_error_while_memory_is_released_fails_the_gpu() {
+    for call in ["cuMemFree", "cuMemHostUnregister"] {
+        let report = check(&Server::new(), &format!("fail={call}:700"), "--size 2M", 1);
+        assert_eq!(found(&report, "error"), ["gpu_failed 0"], "{call}");
+    }
+}
+
+#[test]
+fn a_gpu_that_fails_alone_is_the_first_reason() {
+    let report = check(
+        &Server::new(),
+        "gpus=3,busy-gpu=2,pin-limit=3M",
+        "--size 2M",
+        1,
+    );
+    assert_eq!(
+        found(&report, "error"),
+        ["gpu_failed 2", "together_failed null"]
+    );
+}
+
+#[test]
 fn gpus_that_fail_only_together_keep_their_own_figures() {
     // This limit has room for the buffer of one GPU.
     let report = check(&Server::new(), "gpus=2,pin-limit=3M", "--size 2M", 1);
@@ -293,6 +315,27 @@ fn a_saved_report_is_a_baseline_for_a_later_run() {
         0,
     );
     assert!(!found(&report, "info").concat().contains("baseline"));
+}
+
+#[test]
+fn a_baseline_of_some_gpus_expects_all_that_its_node_had() {
+    let (server, args) = (Server::new(), "--baseline saved --tolerance 99");
+    let saved = check(&server, &format!("gpus=8,{SLOW}"), "--device 0", 0);
+    server.write("saved", &saved.to_string());
+    let report = check(&server, "gpus=1", args, 1);
+    assert_eq!(found(&report, "error"), ["gpus_missing null"]);
+    assert_eq!(report["findings"][0]["limit"], 8.0);
+    check(&server, "gpus=1", &format!("{args} --gpus 1"), 0);
+}
+
+#[test]
+fn what_cannot_be_compared_is_named() {
+    let server = Server::new();
+    let mut saved = check(&server, &format!("gpus=2,{SLOW}"), "", 0);
+    saved["devices"][0]["together"] = Value::Null;
+    server.write("saved", &saved.to_string());
+    let report = check(&server, "gpus=2", "--baseline saved --tolerance 99", 0);
+    assert_eq!(found(&report, "info")[0], "baseline_other_count null");
 }
 
 #[test]

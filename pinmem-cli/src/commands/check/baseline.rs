@@ -18,6 +18,9 @@ const LONGEST: u64 = 4 << 20;
 pub(super) struct Baseline {
     pub healthy: bool,
     pub bytes: usize,
+    /// The GPUs that the driver showed, which with `--device` are more than were checked.
+    #[serde(default)]
+    pub device_count: u32,
     pub devices: Vec<SavedGpu>,
 }
 

@@ -55,6 +55,13 @@ impl GpuUnderTest {
         })
     }
 
+    /// Frees its memory. A drop cannot report a fatal error, but any later call gives that again.
+    pub fn release(self) -> Result<()> {
+        let device = self.stream.device().clone();
+        drop(self);
+        Ok(device.synchronize()?)
+    }
+
     /// The GB/s of one copy.
     fn copy(&mut self, direction: Direction) -> Result<f64> {
         let ((), time) = timed(|| match direction {
@@ -116,8 +123,10 @@ fn copy_at_once(
     let failed = AtomicBool::new(false);
     let sample = |gpu: &mut GpuUnderTest| {
         let wait_for_all = |gpu: &mut GpuUnderTest, arrived: &AtomicUsize| {
+            // The others may each start one more copy before they see that this one has arrived.
+            heartbeat();
             arrived.fetch_add(1, SeqCst);
-            // No heartbeat is sent here, or it would hide the hang of the GPU that is awaited.
+            // No heartbeat is sent in the loop, or it would hide the hang of the GPU that is awaited.
             while arrived.load(SeqCst) < count && !failed.load(SeqCst) {
                 gpu.copy(direction)?;
             }

@@ -39,7 +39,16 @@ pub(super) struct Limits {
 impl Limits {
     pub fn expected_gpus(&self) -> Option<u32> {
         let saved = self.baseline.as_ref();
-        self.gpus.or(saved.map(|saved| saved.devices.len() as u32))
+        self.gpus
+            .or(saved.map(|saved| saved.device_count.max(saved.devices.len() as u32)))
+    }
+
+    /// How many GPUs ran at once in the baseline, if that differs from `report`. Fewer GPUs each get
+    /// more, so only runs with equally many can be compared.
+    fn other_count_together(&self, report: &Report) -> Option<usize> {
+        let now = report.devices.iter().filter_map(|gpu| gpu.together).count();
+        let saved = self.baseline.as_ref()?.devices.iter();
+        Some(saved.filter_map(|gpu| gpu.together).count()).filter(|&then| now > 0 && then != now)
     }
 
     /// The GPU of the baseline that this one can be compared with.
@@ -106,18 +115,21 @@ pub(super) fn all(
     }
     for gpu in &report.devices {
         let lasting = [failed(gpu), other_hardware(gpu, limits), narrow_slot(gpu)];
-        let lasting = lasting.into_iter().chain([uncorrectable_errors(gpu)]);
+        let lasting = lasting
+            .into_iter()
+            .chain([uncorrectable_errors(gpu), outrun_link(gpu)]);
         all.extend(lasting.flatten().map(|finding| finding.on(gpu)));
     }
     all.extend(not_together.map(|why| {
-        let message = format!("the GPUs work alone and fail together: {why}");
+        let message = format!("the GPUs that work alone fail together: {why}");
         let cause = "The node may be short of memory, or of power under full load. Look for Xid \
                      and AER lines in `sudo dmesg`.";
         Finding::new(Error, "together_failed", message, cause)
     }));
     all.extend(alone(report, limits));
     all.extend(together(report, limits));
-    all.sort_by_key(|finding| (finding.severity, finding.device));
+    // The first finding is a scheduler's reason, and one broken GPU can also fail the joint run.
+    all.sort_by_key(|it| (it.severity, it.id == "together_failed", it.device));
     all
 }
 
@@ -147,16 +159,16 @@ pub(super) fn alone(report: &Report, limits: &Limits) -> Vec<Finding> {
 
 /// The findings about all GPUs copying at once.
 pub(super) fn together(report: &Report, limits: &Limits) -> Vec<Finding> {
-    // Fewer GPUs each get more, so only runs with equally many can be compared.
-    let now = report.devices.iter().filter_map(|gpu| gpu.together).count();
-    let saved = limits.baseline.iter().flat_map(|saved| &saved.devices);
-    let comparable = saved.filter_map(|gpu| gpu.together).count() == now;
-    let mut all = Vec::new();
+    let other_count = limits.other_count_together(report);
+    let mut all = Vec::from_iter(other_count.map(|count| {
+        let message = format!("the figures with all at once are not compared, since the baseline's are for {count} GPUs");
+        Finding::new(Info, "baseline_other_count", message, SAVE_AGAIN)
+    }));
     for gpu in &report.devices {
         let Some((found, alone)) = gpu.together.zip(gpu.alone) else {
             continue;
         };
-        let saved = limits.saved(gpu).filter(|_| comparable);
+        let saved = limits.saved(gpu).filter(|_| other_count.is_none());
         for direction in Direction::BOTH {
             let (rate, alone) = (Rate::new(found, direction, true), alone.of(direction));
             let of = format!(
@@ -306,6 +318,19 @@ fn used_links(gpu: &Gpu) -> impl Iterator<Item = &Hop> {
     hops.filter(move |hop| hop.link.gb_per_s().is_none_or(|rate| peak <= rate))
 }
 
+fn outrun_link(gpu: &Gpu) -> Option<Finding> {
+    let hop = gpu
+        .links
+        .iter()
+        .find(|&hop| used_links(gpu).all(|used| used != hop))?;
+    let message = format!(
+        "the link above {} is not checked, since the copies were faster than it",
+        hop.pci_bus_id
+    );
+    let cause = "A hypervisor has made the link up, or the GPU reaches memory another way.";
+    Some(Finding::new(Info, "link_outrun", message, cause))
+}
+
 fn degraded(hop: &Hop) -> [Option<Finding>; 2] {
     let (link, id) = (hop.link, &hop.pci_bus_id);
     let allows = |port: Option<u32>| match port {
@@ -362,7 +387,8 @@ fn correctable_errors(gpu: &Gpu) -> Option<Finding> {
 }
 
 fn pcie_errors(severity: Severity, kind: &str, count: u64) -> Option<Finding> {
-    let message = format!("{kind} PCIe errors rose by {count} during the run, and should by 0");
+    let message =
+        format!("{kind} PCIe errors rose by {count} during the run, and none are allowed");
     let finding = Finding::new(severity, "pcie_errors", message, LINK_ERRORS);
     (count > 0).then(|| finding.with(count as f64, 0))
 }
@@ -427,6 +453,17 @@ mod tests {
                 "Warning below_siblings 2"
             ]
         );
+    }
+
+    #[test]
+    fn a_link_that_the_copies_outran_is_named_and_fails_nothing() {
+        let hop = serde_json::json!({
+            "pci_bus_id": "0000:01:00.0",
+            "generation": 1, "width": 16, "max_generation": 5, "max_width": 16,
+        });
+        let found =
+            after(|gpus| gpus[3].links = vec![serde_json::from_value(hop.clone()).unwrap()]);
+        assert_eq!(found, ["Info link_outrun 3"]);
     }
 
     #[test]

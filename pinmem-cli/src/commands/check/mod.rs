@@ -48,7 +48,9 @@ pub(crate) fn measure(
     if let Some(bytes) = asked {
         let fits = fit_host("a size of", bytes, bytes, available);
         match baseline {
-            Some(_) => fits.context("the baseline must be saved again with another --size")?,
+            Some(_) => fits.context(
+                "memory must be freed, or the baseline must be saved again with another --size",
+            )?,
             None => fits?,
         }
     }

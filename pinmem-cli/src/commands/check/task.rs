@@ -61,6 +61,7 @@ impl Task for Alone {
                 .into_iter()
                 .for_each(|m| sink.send(Event::Measured(m)));
             sink.step("releasing its memory");
+            alone.into_iter().try_for_each(GpuUnderTest::release)?;
         }
         Ok(())
     }
@@ -86,7 +87,11 @@ impl Task for Together {
         measured
             .into_iter()
             .for_each(|m| sink.send(Event::Measured(m)));
-        sink.step("releasing the memory");
-        Ok(())
+        all.into_iter()
+            .zip(&self.gpus)
+            .try_for_each(|(gpu, index)| {
+                sink.step(format_args!("releasing the memory of GPU {index}"));
+                gpu.release().with_context(|| format!("GPU {index}"))
+            })
     }
 }
