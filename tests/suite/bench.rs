@@ -375,7 +375,10 @@ fn what_cannot_work_is_refused_before_any_measuring() {
             "raise --max-pinned",
         ),
         ("bench everything", "possible values"),
-        ("bench --plot /no/such/folder/b.svg", "cannot be written"),
+        (
+            "bench --plot /no/such/folder/b.svg",
+            "cannot be written: its folder does not exist",
+        ),
         ("bench --plot b.png", ".svg"),
         ("bench --plot b.svg/", "names a folder"),
         ("bench copy,pin --size 1 TiB", "1 TiB does not fit"),

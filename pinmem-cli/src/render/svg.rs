@@ -64,7 +64,12 @@ impl Plot {
             Ok(_) => fs::OpenOptions::new().write(true).open(path),
             Err(_) => tempfile::tempfile_in(folder.unwrap_or(Path::new("."))),
         };
-        trial.map_err(|error| refuse(format!("it cannot be written: {}", error.kind())))?;
+        trial.map_err(|error| match error.kind() {
+            std::io::ErrorKind::NotFound => {
+                refuse("it cannot be written: its folder does not exist".into())
+            }
+            kind => refuse(format!("it cannot be written: {kind}")),
+        })?;
         Ok(Self(path.into()))
     }
 

@@ -157,6 +157,8 @@ impl Plan {
         suites.retain(|suite| args.suites.is_empty() || args.suites.contains(suite));
         let filter = Filter::new(args, &suites)?;
         let is_named = !args.suites.is_empty() || !args.only.is_empty();
+        let wants_latency =
+            suites.contains(&Suite::Latency) && filter.wants_any(filter::ids_of(Suite::Latency));
         suites.retain(|&suite| match suite {
             _ if !filter.wants_any(filter::ids_of(suite)) => false,
             // `load` writes a file of gigabytes, and for `batch` a size means another thing.
@@ -165,10 +167,15 @@ impl Plan {
             _ => true,
         });
         if suites.is_empty() {
+            let fix = match wants_latency {
+                true => format!(
+                    "give latency a --size of at most {}",
+                    format_len(LONGEST_LATENCY)
+                ),
+                false => "check --only and --skip".into(),
+            };
             return Err(Exit::Usage.because(format_args!(
-                "these options leave nothing to measure; check --only and --skip, and give \
-                 latency a --size of at most {}",
-                format_len(LONGEST_LATENCY)
+                "these options leave nothing to measure; {fix}"
             )));
         }
         if suites.contains(&Suite::Pin) {
