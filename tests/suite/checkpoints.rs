@@ -202,6 +202,14 @@ fn saved_shards_are_what_the_reference_reads() {
 }
 
 #[test]
+fn an_index_without_tensors_still_removes_the_earlier_shards() {
+    let mut store = Store::on(Rig::new());
+    store.save(&model(1), Some(3), |_| ()).unwrap();
+    store.save(&Model::new(), Some(3), |_| ()).unwrap();
+    assert_eq!(Vec::from_iter(store.files().into_keys()), [INDEX]);
+}
+
+#[test]
 fn a_checkpoint_may_have_no_tensors() {
     let mut store = Store::on(Rig::new());
     for (shards, name) in [(None, SINGLE), (Some(3), INDEX)] {

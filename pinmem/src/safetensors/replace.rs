@@ -96,13 +96,13 @@ impl<'a> Replacement<'a> {
             .and_then(|()| sync_folder())
             .map_err(|cause| failed("fsync", cause))?;
 
-        let displaced = match self.shards.is_empty() {
-            true => self
+        let displaced = match index::is_index(self.target) {
+            true => swap(self.main, self.target),
+            false => self
                 .main
                 .persist(self.target)
                 .map(|_| WeightMap::new())
                 .map_err(Into::into),
-            false => swap(self.main, self.target),
         };
         let displaced = displaced.map_err(|cause| failed("rename", cause))?;
         let outdated = outdated_shards(self.target, displaced, &self.shards);
