@@ -1,15 +1,16 @@
 //! `pinmem-cli check`. A simulated copy is made slow by a delay, so no test depends on a real speed.
 
-use std::os::unix::fs::symlink;
-use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::{env, fs, thread, time::Duration};
+mod baselines;
+mod links;
 
-use serde_json::{Value, json};
+use std::process::Command;
+use std::{env, fs};
+
+use serde_json::Value;
 
 use crate::cli::expect;
-use crate::probe::{GPU, Server};
-use crate::support::{cli, output, simulated_cli};
+use crate::probe::Server;
+use crate::support::{cli, simulated_cli};
 
 /// Holds copies of 64 KiB to 0.066 GB/s at most, which is below the rate of any link.
 const SLOW: &str = "delay=cuMemcpyHtoDAsync:1,delay=cuMemcpyDtoHAsync:1";
@@ -192,186 +193,6 @@ fn a_passing_slowness_does_not_fail_the_node() {
     );
 }
 
-/// A GPU behind a switch, with every link at PCIe 5 x16. From the CPU down:
-const CHAIN: [&str; 4] = [
-    "0ffe:00:01.0",
-    "0ffe:01:00.0",
-    "0ffe:02:00.0",
-    "0fff:01:00.0",
-];
-
-fn switched() -> Server {
-    let server = Server::bare();
-    let mut folder = "sys/devices/pci0ffe:00".to_owned();
-    fs::create_dir_all(server.path("sys/bus/pci/devices")).unwrap();
-    for id in CHAIN {
-        folder = format!("{folder}/{id}");
-        for end in ["current", "max"] {
-            server.write(&format!("{folder}/{end}_link_speed"), "32.0 GT/s PCIe");
-            server.write(&format!("{folder}/{end}_link_width"), "16");
-        }
-        server.write(
-            &format!("{folder}/aer_dev_correctable"),
-            "RxErr 7\nTOTAL_ERR_COR 7",
-        );
-        symlink(
-            server.path(&folder),
-            server.path(&format!("sys/bus/pci/devices/{id}")),
-        )
-        .unwrap();
-    }
-    server
-}
-
-#[test]
-fn a_link_is_held_to_what_both_its_ends_allow() {
-    const WIDTH: &str = "current_link_width";
-    const SPEED: &str = "current_link_speed";
-    let gen4 = "16.0 GT/s PCIe";
-    for (changes, error, warning) in [
-        (vec![], None, None),
-        (vec![(3, WIDTH, "4")], Some("link_narrow 0"), None),
-        (vec![(1, WIDTH, "8")], Some("link_narrow 0"), None),
-        (vec![(3, SPEED, gen4)], Some("link_slow 0"), None),
-        (
-            vec![(3, SPEED, gen4), (2, "max_link_speed", gen4)],
-            None,
-            None,
-        ),
-        (
-            vec![(3, WIDTH, "8"), (2, "max_link_width", "8")],
-            None,
-            Some("slot_narrow 0"),
-        ),
-    ] {
-        let server = switched();
-        for (device, file, text) in changes {
-            server.write(
-                &format!("sys/bus/pci/devices/{}/{file}", CHAIN[device]),
-                text,
-            );
-        }
-        let report = check(&server, SLOW, "", error.is_some().into());
-        assert_eq!(found(&report, "error"), Vec::from_iter(error));
-        assert_eq!(found(&report, "warning"), Vec::from_iter(warning));
-        assert_eq!(report["devices"][0]["links"][1]["pci_bus_id"], CHAIN[1]);
-    }
-}
-
-#[test]
-fn with_the_port_hidden_a_narrow_link_fails_and_a_slow_one_warns() {
-    let server = Server::new();
-    server.write(&format!("{GPU}/current_link_width"), "4");
-    server.write(&format!("{GPU}/current_link_speed"), "16.0 GT/s PCIe");
-    let report = check(&server, SLOW, "", 1);
-    assert_eq!(found(&report, "error"), ["link_narrow 0"]);
-    assert_eq!(found(&report, "warning"), ["link_slow 0"]);
-}
-
-#[test]
-fn pcie_errors_fail_only_if_they_rise() {
-    let server = switched();
-    let report = check(&server, SLOW, "", 0);
-    let none = json!({ "correctable": 0, "uncorrectable": 0 });
-    assert_eq!(report["devices"][0]["pcie_errors"], none);
-
-    for (file, key) in [("correctable", "COR"), ("fatal", "FATAL")] {
-        let (server, done) = (switched(), AtomicBool::new(false));
-        let counter = server.path(&format!("sys/bus/pci/devices/{}/aer_dev_{file}", CHAIN[0]));
-        let text = thread::scope(|scope| {
-            scope.spawn(|| {
-                for count in (10..100_000).take_while(|_| !done.load(Relaxed)) {
-                    server.write("next", &format!("TOTAL_ERR_{key} {count}"));
-                    fs::rename(server.path("next"), &counter).unwrap();
-                    thread::sleep(Duration::from_millis(2));
-                }
-            });
-            let run = output(&mut command(
-                &server,
-                "delay=cuMemcpyHtoDAsync:20",
-                "--json",
-            ));
-            done.store(true, Relaxed);
-            run.stdout
-        });
-        let report = serde_json::from_slice(&text).unwrap();
-        assert_eq!(found(&report, "error"), ["pcie_errors 0"], "{file}");
-    }
-}
-
-#[test]
-fn a_saved_report_is_a_baseline_for_a_later_run() {
-    let server = Server::new();
-    let saved = check(&server, &format!("gpus=2,{SLOW}"), "", 0);
-    server.write("saved", &saved.to_string());
-    let report = check(&server, "gpus=2", "--baseline saved --tolerance 99%", 0);
-    assert_eq!(report["bytes"], 65536);
-    let report = check(&server, "gpus=1", "--baseline saved --tolerance 99", 1);
-    assert_eq!(found(&report, "error"), ["gpus_missing null"]);
-    let report = check(
-        &server,
-        "gpus=2,visible=1/0",
-        "--baseline saved --tolerance 99",
-        0,
-    );
-    assert!(!found(&report, "info").concat().contains("baseline"));
-}
-
-#[test]
-fn a_baseline_of_some_gpus_expects_all_that_its_node_had() {
-    let (server, args) = (Server::new(), "--baseline saved --tolerance 99");
-    let saved = check(&server, &format!("gpus=8,{SLOW}"), "--device 0", 0);
-    server.write("saved", &saved.to_string());
-    let report = check(&server, "gpus=1", args, 1);
-    assert_eq!(found(&report, "error"), ["gpus_missing null"]);
-    assert_eq!(report["findings"][0]["limit"], 8.0);
-    check(&server, "gpus=1", &format!("{args} --gpus 1"), 0);
-}
-
-#[test]
-fn what_cannot_be_compared_is_named() {
-    let server = Server::new();
-    let mut saved = check(&server, &format!("gpus=2,{SLOW}"), "", 0);
-    saved["devices"][0]["together"] = Value::Null;
-    server.write("saved", &saved.to_string());
-    let report = check(&server, "gpus=2", "--baseline saved --tolerance 99", 0);
-    assert_eq!(found(&report, "info")[0], "baseline_other_count null");
-}
-
-#[test]
-fn a_baseline_is_read_however_windows_saved_it() {
-    let server = Server::new();
-    let saved = check(&server, &format!("name=Gerät,{SLOW}"), "", 0);
-    let text = format!("\u{feff}{saved:#}\n").replace('\n', "\r\n");
-    let utf16 = |order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();
-    let utf8 = text.as_bytes().to_vec();
-    for bytes in [utf8, utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
-        fs::write(server.path("saved"), bytes).unwrap();
-        let report = check(&server, "name=Gerät", "--baseline saved --tolerance 99", 0);
-        assert_eq!(report["bytes"], 65536);
-        assert_eq!(report["findings"], json!([]));
-    }
-}
-
-#[test]
-fn a_baseline_that_was_saved_badly_says_how() {
-    let (server, args) = (Server::new(), "--baseline saved --tolerance 99");
-    let mut saved = check(&server, SLOW, "--min-bandwidth 1", 1);
-    server.write("saved", &saved.to_string());
-    let report = check(&server, "", args, 0);
-    assert_eq!(found(&report, "warning"), ["baseline_unhealthy null"]);
-
-    saved["bytes"] = (1u64 << 50).into();
-    server.write("saved", &saved.to_string());
-    let (_, error) = expect(&mut command(&server, "", args), 2);
-    assert!(error.contains("baseline must be saved again"), "{error}");
-
-    let saved = check(&server, &format!("gpus=2,{SLOW}"), "--device 1", 0);
-    server.write("saved", &saved.to_string());
-    let (_, error) = expect(&mut command(&server, "gpus=2", args), 1);
-    assert!(error.contains("--device"), "{error}");
-}
-
 #[test]
 fn a_missing_driver_is_one_line_for_the_scheduler() {
     let args = "--gpus 8 --driver-lib absent.so";
@@ -381,72 +202,10 @@ fn a_missing_driver_is_one_line_for_the_scheduler() {
     assert!(line.ends_with("library was found (and 1 more)"), "{error}");
 }
 
-/// `check/saved.json` is the report of a real GPU from the first release with `check`. It stands
-/// for the files that people keep, so it is never changed.
-#[test]
-fn a_report_from_the_first_release_is_still_read() {
-    let (server, saved) = (Server::new(), include_str!("check/saved.json"));
-    server.write("saved", &saved.replace("268435456", "65536"));
-    let report = check(&server, "", "--baseline saved", 1);
-    assert_eq!(found(&report, "error"), ["baseline_mismatch 0"]);
-    let message = report["findings"][0]["message"].as_str().unwrap();
-    assert!(message.contains("other hardware: NVIDIA H"), "{message}");
-
-    let mut saved: Value = serde_json::from_str(saved).unwrap();
-    saved["devices"][0]["name"] = "Test GPU (simulated)".into();
-    (saved["bytes"], saved["added later"]) = (65536.into(), true.into());
-    server.write("saved", &saved.to_string());
-    let report = check(&server, SLOW, "--baseline saved --tolerance 50", 1);
-    assert_eq!(found(&report, "error"), ["bandwidth_dropped 0"]);
-    assert_eq!(found(&report, "info"), ["baseline_other_gpu 0"]);
-    let upload = saved["devices"][0]["alone"]["h2d_gb_per_s"].as_f64();
-    assert_eq!(report["findings"][0]["limit"], upload.unwrap() / 2.0);
-}
-
-#[test]
-fn bad_options_and_bad_baselines_are_refused_before_any_cuda_call() {
-    let (server, saved) = (Server::new(), include_str!("check/saved.json"));
-    server.write("empty", "").write("cut", &saved[..300]);
-    server.write("bench", r#"{"schema":1,"devices":[]}"#);
-    server.write("newer", r#"{"schema":2,"healthy":true}"#);
-    server.write(
-        "blank",
-        r#"{"schema":1,"healthy":false,"bytes":1,"devices":[]}"#,
-    );
-    server.write("edited", &saved.replace("h2d_gb_per_s", "up"));
-    for (args, words) in [
-        ("--baseline absent", "cannot be read"),
-        ("--baseline sys", "cannot be read"),
-        ("--baseline /dev/zero", "damaged"),
-        ("--baseline empty", "is empty"),
-        ("--baseline cut", "damaged"),
-        ("--baseline edited", "damaged"),
-        ("--baseline bench", "not a report of `check`"),
-        ("--baseline newer", "schema 2"),
-        ("--baseline blank", "measured no GPU"),
-        ("--baseline cut --size 1M", "cannot be used with"),
-        ("--baseline cut --tolerance 100", "percentage"),
-        ("--tolerance 5", "--baseline"),
-        ("--tolerance 5 --size 1M", "cannot be used with"),
-        ("--min-bandwidth nan", "GB/s"),
-        ("--min-bandwidth -1", "GB/s"),
-        ("--gpus 0", "1..=1024"),
-        ("--size 1T", "does not fit"),
-    ] {
-        let (out, error) = expect(&mut command(&server, "hang=*", args), 2);
-        assert!(out.is_empty() && error.contains(words), "{args}: {error}");
-    }
-    let (_, error) = expect(
-        simulated_cli("hang=*").args(["probe", "--format=prometheus"]),
-        2,
-    );
-    assert!(error.contains("only `check`"), "{error}");
-}
-
 /// With `PINMEM_TEST_PROMTOOL` naming promtool, as in CI, that validates the text too.
 #[test]
 fn prometheus_text_is_well_formed_whatever_the_verdict() {
-    let server = switched();
+    let server = links::switched();
     for (settings, args, code, lines) in [
         (
             "gpus=2,name=a\"b\\c\nd",

@@ -109,3 +109,33 @@ pub(crate) struct Finding {
     /// The likely cause, and what to do about it.
     pub cause: &'static str,
 }
+
+impl Finding {
+    pub fn new(severity: Severity, id: &'static str, message: String, cause: &'static str) -> Self {
+        Self {
+            id,
+            severity,
+            device: None,
+            message,
+            figure: None,
+            limit: None,
+            cause,
+        }
+    }
+
+    pub fn on(self, gpu: &Gpu) -> Self {
+        Self {
+            device: Some(gpu.index),
+            message: format!("GPU {}: {}", gpu.index, self.message),
+            ..self
+        }
+    }
+
+    pub fn with(self, figure: impl Into<f64>, limit: impl Into<f64>) -> Self {
+        Self {
+            figure: Some(figure.into()),
+            limit: Some(limit.into()),
+            ..self
+        }
+    }
+}

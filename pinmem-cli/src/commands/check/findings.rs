@@ -1,7 +1,8 @@
 //! Holds the figures to their limits. `docs/check.md` lists the findings by id.
 
 use super::baseline::{Baseline, SavedGpu};
-use crate::report::check::{Bandwidth, Finding, Gpu, Hop, Report};
+use super::links;
+use crate::report::check::{Bandwidth, Finding, Gpu, Report};
 use crate::report::id::Direction;
 use crate::report::probe::Severity::{self, Error, Info, Warning};
 use crate::report::statistics::median;
@@ -18,11 +19,6 @@ const SLOW_ALONE: &str = "Another program may be using the GPU or the memory bus
 const SLOW_TOGETHER: &str = "GPUs that share a PCIe switch or a NUMA node's memory divide its \
     bandwidth. Look at `nvidia-smi topo -m`, at the NUMA nodes whose memory is allowed, and for \
     missing memory modules.";
-const LINK_DEGRADED: &str = "The link trained below what its ends allow, which points to a poor \
-    contact or a firmware setting. Reseat the card and its riser, and check the firmware's link \
-    speed and lane sharing.";
-const LINK_ERRORS: &str = "The link corrupts packets. Reseat or replace the card, its riser or its \
-    cable; the AER lines in `sudo dmesg` name the device.";
 const SAVE_AGAIN: &str = "Use a baseline from a node with the same GPUs, or save a new one with \
     `pinmem-cli check --json`.";
 
@@ -58,36 +54,6 @@ impl Limits {
     }
 }
 
-impl Finding {
-    fn new(severity: Severity, id: &'static str, message: String, cause: &'static str) -> Self {
-        Self {
-            id,
-            severity,
-            device: None,
-            message,
-            figure: None,
-            limit: None,
-            cause,
-        }
-    }
-
-    fn on(self, gpu: &Gpu) -> Self {
-        Self {
-            device: Some(gpu.index),
-            message: format!("GPU {}: {}", gpu.index, self.message),
-            ..self
-        }
-    }
-
-    fn with(self, figure: impl Into<f64>, limit: impl Into<f64>) -> Self {
-        Self {
-            figure: Some(figure.into()),
-            limit: Some(limit.into()),
-            ..self
-        }
-    }
-}
-
 /// Every finding, the most severe first. `absent` says why no GPU was reached, and `not_together`
 /// why they could not run at once.
 pub(super) fn all(
@@ -114,10 +80,8 @@ pub(super) fn all(
         all.push(Finding::new(Warning, "baseline_unhealthy", message, cause));
     }
     for gpu in &report.devices {
-        let lasting = [failed(gpu), other_hardware(gpu, limits), narrow_slot(gpu)];
-        let lasting = lasting
-            .into_iter()
-            .chain([uncorrectable_errors(gpu), outrun_link(gpu)]);
+        let lasting = [failed(gpu), other_hardware(gpu, limits)];
+        let lasting = lasting.into_iter().chain(links::lasting(gpu));
         all.extend(lasting.flatten().map(|finding| finding.on(gpu)));
     }
     all.extend(not_together.map(|why| {
@@ -150,8 +114,7 @@ pub(super) fn alone(report: &Report, limits: &Limits) -> Vec<Finding> {
             own.extend(rate.below_baseline(saved, limits.tolerance));
             own.extend(rate.below_siblings(report, gpu));
         }
-        own.extend(used_links(gpu).flat_map(degraded).flatten());
-        own.extend(correctable_errors(gpu));
+        own.extend(links::transient(gpu));
         all.extend(own.into_iter().map(|finding| finding.on(gpu)));
     }
     all
@@ -161,7 +124,9 @@ pub(super) fn alone(report: &Report, limits: &Limits) -> Vec<Finding> {
 pub(super) fn together(report: &Report, limits: &Limits) -> Vec<Finding> {
     let other_count = limits.other_count_together(report);
     let mut all = Vec::from_iter(other_count.map(|count| {
-        let message = format!("the figures with all at once are not compared, since the baseline's are for {count} GPUs");
+        let message = format!(
+            "the figures with all at once are not compared, since the baseline's are for {count} GPUs"
+        );
         Finding::new(Info, "baseline_other_count", message, SAVE_AGAIN)
     }));
     for gpu in &report.devices {
@@ -306,91 +271,6 @@ fn other_hardware(gpu: &Gpu, limits: &Limits) -> Option<Finding> {
         message,
         SAVE_AGAIN,
     ))
-}
-
-/// The GPU's links, less any that its copies outran. Such a link is not the one that they use: a
-/// hypervisor made it up, or the GPU reaches memory another way, as on Grace.
-fn used_links(gpu: &Gpu) -> impl Iterator<Item = &Hop> {
-    let peak = gpu
-        .alone
-        .map_or(0.0, |b| b.h2d_gb_per_s.max(b.d2h_gb_per_s));
-    let hops = gpu.links.iter();
-    hops.filter(move |hop| hop.link.gb_per_s().is_none_or(|rate| peak <= rate))
-}
-
-fn outrun_link(gpu: &Gpu) -> Option<Finding> {
-    let hop = gpu
-        .links
-        .iter()
-        .find(|&hop| used_links(gpu).all(|used| used != hop))?;
-    let message = format!(
-        "the link above {} is not checked, since the copies were faster than it",
-        hop.pci_bus_id
-    );
-    let cause = "A hypervisor has made the link up, or the GPU reaches memory another way.";
-    Some(Finding::new(Info, "link_outrun", message, cause))
-}
-
-fn degraded(hop: &Hop) -> [Option<Finding>; 2] {
-    let (link, id) = (hop.link, &hop.pci_bus_id);
-    let allows = |port: Option<u32>| match port {
-        Some(_) => "both ends allow",
-        None => "that device allows",
-    };
-    let (width, port) = (link.width, hop.port_max_width);
-    let most = link.max_width.min(port.unwrap_or(u32::MAX));
-    let narrow = (width < most).then(|| {
-        let message = format!(
-            "the link above {id} is x{width}, and {} x{most}",
-            allows(port)
-        );
-        Finding::new(Error, "link_narrow", message, LINK_DEGRADED).with(width, most)
-    });
-
-    let port = hop.port_max_generation;
-    let slow = link
-        .generation
-        .zip(link.max_generation)
-        .and_then(|(now, most)| {
-            let most = most.min(port.unwrap_or(u32::MAX));
-            // A new GPU in an older machine is common and healthy, and only the port tells it apart.
-            let severity = if port.is_some() { Error } else { Warning };
-            let message = format!(
-                "the link above {id} is PCIe {now} under load, and {} PCIe {most}",
-                allows(port)
-            );
-            (now < most).then(|| {
-                Finding::new(severity, "link_slow", message, LINK_DEGRADED).with(now, most)
-            })
-        });
-    [narrow, slow]
-}
-
-fn narrow_slot(gpu: &Gpu) -> Option<Finding> {
-    let own = used_links(gpu).find(|&hop| Some(hop) == gpu.own_link())?;
-    let (slot, card) = (own.port_max_width?, own.link.max_width);
-    let message = format!("its slot is x{slot}, and the GPU allows x{card}");
-    let cause = "The slot is wired with fewer lanes, or shares them. Move the card to a slot with \
-                 all its lanes.";
-    (slot < card).then(|| Finding::new(Warning, "slot_narrow", message, cause).with(slot, card))
-}
-
-fn uncorrectable_errors(gpu: &Gpu) -> Option<Finding> {
-    pcie_errors(Error, "uncorrectable", gpu.pcie_errors?.uncorrectable)
-}
-
-/// A sound link has a correctable error now and then, so they fail it only in every attempt.
-fn correctable_errors(gpu: &Gpu) -> Option<Finding> {
-    let always = gpu.attempts_with_errors == gpu.attempts;
-    let severity = if always { Error } else { Warning };
-    pcie_errors(severity, "correctable", gpu.pcie_errors?.correctable)
-}
-
-fn pcie_errors(severity: Severity, kind: &str, count: u64) -> Option<Finding> {
-    let message =
-        format!("{kind} PCIe errors rose by {count} during the run, and none are allowed");
-    let finding = Finding::new(severity, "pcie_errors", message, LINK_ERRORS);
-    (count > 0).then(|| finding.with(count as f64, 0))
 }
 
 #[cfg(test)]

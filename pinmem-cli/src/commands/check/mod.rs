@@ -6,6 +6,7 @@
 mod baseline;
 mod copies;
 mod findings;
+mod links;
 pub(super) mod task;
 
 use std::fmt::Display;
