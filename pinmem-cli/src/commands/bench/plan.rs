@@ -157,10 +157,9 @@ impl Plan {
         suites.retain(|suite| args.suites.is_empty() || args.suites.contains(suite));
         let filter = Filter::new(args, &suites)?;
         let is_named = !args.suites.is_empty() || !args.only.is_empty();
-        let wants_latency =
-            suites.contains(&Suite::Latency) && filter.wants_any(filter::ids_of(Suite::Latency));
+        suites.retain(|&suite| filter.wants_any(filter::ids_of(suite)));
+        let wants_latency = suites.contains(&Suite::Latency);
         suites.retain(|&suite| match suite {
-            _ if !filter.wants_any(filter::ids_of(suite)) => false,
             // `load` writes a file of gigabytes, and for `batch` a size means another thing.
             Suite::Load | Suite::Batch => is_named,
             Suite::Latency => args.size.is_none_or(|size| size <= LONGEST_LATENCY),
