@@ -209,3 +209,27 @@ fn a_blocking_copy_that_ends_soon_only_polls_its_stream() {
     let scatter = |gpu: &mut _| up.upload_blocking(data, Pieces::blocks([gpu], 4096, blocks()));
     assert_eq!(calls_of(&scatter)[2], 0, "a kernel");
 }
+
+#[test]
+fn no_blocking_copy_is_left_to_cudas_spinning_unless_the_mode_says_so() {
+    let rig = Rig::simulated("");
+    let (host, mut gpu) = (rig.host::<u8>(1 << 20), rig.gpu::<u8>(1 << 20));
+    let (data, up) = (&host[..64 << 10], &rig.stream);
+    let spins = || rig.sim().calls("cuStreamSynchronize");
+    let before = spins();
+    for (width, fill, what) in [(2048, true, "a fill"), (16, false, "narrow rows")] {
+        let rows = Rows::new(Part::new(&mut gpu, ..2 * data.len()), width, 2 * width);
+        let rows = if fill { rows.fill(0) } else { rows };
+        up.upload_blocking(data, rows).unwrap();
+        assert_eq!(spins(), before, "{what}");
+    }
+    let earlier = up.upload(rig.host::<u8>(1), rig.gpu(1)).unwrap();
+    up.upload_blocking(&host, &mut gpu).unwrap();
+    assert!(earlier.is_done().unwrap());
+    rig.device.set_wait_mode(WaitMode::Sleep);
+    up.upload_blocking(&host, &mut gpu).unwrap();
+    assert_eq!(spins(), before);
+    rig.device.set_wait_mode(WaitMode::Spin);
+    up.upload_blocking(&host, &mut gpu).unwrap();
+    assert_eq!(spins(), before + 1);
+}
