@@ -64,7 +64,7 @@ impl<'a> Pipeline<'a> {
             count,
             failure,
         };
-        for lists in lists.chunk_by(|a, b| a.writes_a_file() && b.writes_a_file()) {
+        for lists in lists.chunk_by(SegmentList::may_run_beside) {
             let list = &lists[0];
             if let Some(handler) = &mut caller {
                 let upload = list.direction() == Direction::Upload;

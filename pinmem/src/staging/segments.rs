@@ -70,7 +70,12 @@ impl RangeError {
 }
 
 /// Segments of one direction in the caller's order. There is at least one, and none is empty.
-pub(super) struct SegmentList<'a>(Vec<Segment<'a>>);
+pub(super) struct SegmentList<'a> {
+    segments: Vec<Segment<'a>>,
+    /// Rises with each change of direction. An empty range changes it too but makes no list, so two
+    /// neighbouring lists of one direction may still have to run in order.
+    phase: usize,
+}
 
 /// Sorts segments into lists, in the order of each list's first segment.
 ///
@@ -79,10 +84,11 @@ pub(super) struct SegmentList<'a>(Vec<Segment<'a>>);
 /// direction changes. A range may read what an earlier one wrote, so no list reaches across that.
 pub(super) fn into_lists(segments: Vec<Segment<'_>>) -> Result<Vec<SegmentList<'_>>, RangeError> {
     let (mut lists, mut open) = (Vec::<SegmentList<'_>>::new(), HashMap::new());
-    let mut direction = None;
+    let (mut direction, mut phase) = (None, 0);
     for mut segment in segments {
         if direction.replace(segment.direction) != Some(segment.direction) {
             open.clear();
+            phase += 1;
         }
         if segment.device.len == 0 {
             continue;
@@ -98,8 +104,11 @@ pub(super) fn into_lists(segments: Vec<Segment<'_>>) -> Result<Vec<SegmentList<'
         }
         segment.start = start;
         match lists.get_mut(number) {
-            Some(list) => list.0.push(segment),
-            None => lists.push(SegmentList(vec![segment])),
+            Some(list) => list.segments.push(segment),
+            None => lists.push(SegmentList {
+                segments: vec![segment],
+                phase,
+            }),
         }
     }
     let written = lists.iter().filter(|list| list.writes_a_file());
@@ -112,25 +121,30 @@ pub(super) fn into_lists(segments: Vec<Segment<'_>>) -> Result<Vec<SegmentList<'
 impl<'a> SegmentList<'a> {
     /// The positions, gaps included.
     pub fn len(&self) -> usize {
-        self.0.last().map_or(0, Segment::end)
+        self.segments.last().map_or(0, Segment::end)
     }
 
     pub fn direction(&self) -> Direction {
-        self.0[0].direction
+        self.segments[0].direction
     }
 
     pub fn first_index(&self) -> usize {
-        self.0[0].index
+        self.segments[0].index
     }
 
     pub fn writes_a_file(&self) -> bool {
-        self.direction() == Direction::Download && self.0[0].file().is_some()
+        self.direction() == Direction::Download && self.segments[0].file().is_some()
+    }
+
+    /// Whether the two lists write separate files, and neither has to wait for the other.
+    pub fn may_run_beside(&self, other: &Self) -> bool {
+        self.phase == other.phase && self.writes_a_file() && other.writes_a_file()
     }
 
     /// Whether we copy every byte into the ring ourselves, and so can choose how.
     pub fn only_reads_memory(&self) -> bool {
         let is_memory = |it: &Segment<'_>| matches!(it.host, Host::Slice(_) | Host::Slices(_));
-        self.0.iter().all(is_memory)
+        self.segments.iter().all(is_memory)
     }
 
     /// The bytes of data at these positions.
@@ -189,7 +203,7 @@ impl<'a> SegmentList<'a> {
 
     /// Says in which range, and how far into it, a job that stopped at `position` can be resumed.
     pub fn error_at(&self, position: usize, error: Error) -> RangeError {
-        let segment = &self.0[self.0.partition_point(|it| it.end() <= position)];
+        let segment = &self.segments[self.segments.partition_point(|it| it.end() <= position)];
         let offset = position.saturating_sub(segment.start);
         RangeError::new(segment.index, error.at(offset, segment.device.len))
     }
@@ -201,7 +215,9 @@ impl<'a> SegmentList<'a> {
         positions: Range<usize>,
         joined: impl Fn(&Segment<'a>, &Segment<'a>) -> bool,
     ) -> impl Iterator<Item = (&Segment<'a>, Range<usize>)> {
-        let rest = &self.0[self.0.partition_point(|it| it.end() <= positions.start)..];
+        let rest = &self.segments[self
+            .segments
+            .partition_point(|it| it.end() <= positions.start)..];
         let within = &rest[..rest.partition_point(|it| it.start < positions.end)];
         let runs = within.chunk_by(move |a, b| a.end() == b.start && joined(a, b));
         runs.map(move |run| {
@@ -213,7 +229,7 @@ impl<'a> SegmentList<'a> {
     /// The borrow checker keeps destinations in memory apart, but it cannot see into a file.
     fn refuse_overlaps(&self) -> Result<(), RangeError> {
         let place = |it: &Segment<'_>| Some((it.file()?.1, it.device.len as u64, it.index));
-        let mut places: Vec<_> = self.0.iter().filter_map(place).collect();
+        let mut places: Vec<_> = self.segments.iter().filter_map(place).collect();
         places.sort_unstable();
         for (&(start, len, a), &(next, _, b)) in places.iter().zip(&places[1..]) {
             if next - start < len {

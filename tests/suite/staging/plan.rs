@@ -334,3 +334,20 @@ fn even_an_empty_upload_lets_a_later_write_overlap_an_earlier_one() {
     Stager::new(&rig.device).run(&rig.stream, plan).unwrap();
     assert_eq!(contents(&file), [1, 1, 2, 2, 2, 2]);
 }
+
+#[test]
+fn a_write_after_an_empty_upload_waits_for_the_write_before_it() {
+    let (rig, file) = (Rig::new(), file_of(&[]));
+    // If the two ran at once, the short write would end first and the long one would cover it.
+    let len = 32 * MIB;
+    let (long, short) = (rig.uploaded(&vec![1u8; len]), rig.uploaded(&[2u8; 4]));
+    let mut empty = rig.gpu::<u8>(0);
+    let mut stager = StagerOptions::new().threads(2).build(&rig.device).unwrap();
+    for round in 0..4 {
+        let mut plan = StagingPlan::new();
+        plan.download_file(&long, &file, 0).upload(&[], &mut empty);
+        plan.download_file(&short, &file, len as u64 - 4);
+        stager.run(&rig.stream, plan).unwrap();
+        assert_eq!(contents(&file)[len - 6..], [1, 1, 2, 2, 2, 2], "{round}");
+    }
+}
