@@ -328,7 +328,7 @@ impl Stager {
     /// # Errors
     /// Those of the method that each piece is named after, and
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if two pieces would write the same bytes of
-    /// a file. All pieces are checked before any moves.
+    /// a file with no upload between them. All pieces are checked before any moves.
     ///
     /// [`Error::piece`] says which piece was refused or failed. If it failed, every earlier piece has
     /// arrived, and [`Error::offset`] says how much of this one.
