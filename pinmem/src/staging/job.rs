@@ -136,7 +136,7 @@ impl<'a, Q: CopyQueue> Job<'a, Q> {
                 state.scheduler.truncate(failure.offset);
                 state.failure = Some(failure.or_earlier(state.failure.take()));
             }
-            let arrived = done.and_then(|done| state.scheduler.report(done));
+            let arrived = state.scheduler.report(done);
             if state.is_over() {
                 self.wake_leader(&state);
             }
@@ -161,7 +161,7 @@ impl<'a, Q: CopyQueue> Job<'a, Q> {
         &self,
         task: Task<Q::Event>,
         handler: &mut Handler<'_>,
-    ) -> (Option<Done<Q::Event>>, Outcome) {
+    ) -> (Done<Q::Event>, Outcome) {
         let (Task::Cpu(place) | Task::Enqueue(place) | Task::Wait(place, _)) = &task;
         let Place { data, in_ring } = place.clone();
         let (start, in_ring) = (data.start, in_ring..in_ring + data.len());
@@ -169,19 +169,19 @@ impl<'a, Q: CopyQueue> Job<'a, Q> {
             Task::Cpu(slice) => {
                 // SAFETY: the scheduler gives this part of the ring to no other task or copy.
                 let outcome = unsafe { self.ring.with(in_ring, |bytes| handler(data, bytes)) };
-                (Some(Done::Cpu(slice)), outcome)
+                (Done::Cpu(slice), outcome)
             }
             Task::Enqueue(piece) => {
                 // SAFETY: the scheduler keeps the chunk and the device range for this copy until a
                 // wait for it succeeds. If none does, `finish` or dropping the job waits.
                 match unsafe { self.queue.enqueue(data, self.ring.address(in_ring.start)) } {
-                    Ok(event) => (Some(Done::Enqueued(piece, event)), Ok(())),
-                    Err(error) => (None, Err(error.into())),
+                    Ok(event) => (Done::Enqueued(piece, Some(event)), Ok(())),
+                    Err(error) => (Done::Enqueued(piece, None), Err(error.into())),
                 }
             }
             Task::Wait(piece, event) => {
                 let outcome = self.queue.wait(event).map_err(Failure::from);
-                (Some(Done::Waited(piece)), outcome)
+                (Done::Waited(piece), outcome)
             }
         };
         (done, outcome.map_err(|failure| failure.after(start)))

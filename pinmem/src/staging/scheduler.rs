@@ -23,10 +23,11 @@ pub(super) enum Task<E> {
     Wait(Place, E),
 }
 
-/// A task that is over. An `Enqueue` that failed has nothing to report.
+/// A task that is over.
 pub(super) enum Done<E> {
     Cpu(Place),
-    Enqueued(Place, E),
+    /// An `Enqueue` that failed has no event.
+    Enqueued(Place, Option<E>),
     Waited(Place),
 }
 
@@ -54,6 +55,9 @@ pub(super) struct Scheduler<E> {
     /// Whether a thread has a `Wait`. Copies end in order, so a second waiting thread would learn
     /// nothing sooner, and the two would contend in the driver.
     has_waiter: bool,
+    /// Whether a thread has an `Enqueue`. A second would sleep on the stream's lock, and on a busy
+    /// host a thread that sleeps gets its core back only after milliseconds.
+    has_enqueuer: bool,
 }
 
 impl<E> Scheduler<E> {
@@ -69,6 +73,7 @@ impl<E> Scheduler<E> {
             to_enqueue: VecDeque::new(),
             in_flight: VecDeque::new(),
             has_waiter: false,
+            has_enqueuer: false,
         };
         (0..chunks).for_each(|chunk| scheduler.assign_next_piece(chunk));
         scheduler
@@ -97,16 +102,17 @@ impl<E> Scheduler<E> {
     /// Whether [`take`](Self::take) would give a task.
     pub fn has_task(&self) -> bool {
         let to_wait = !self.has_waiter && !self.in_flight.is_empty();
-        !self.for_cpu.is_empty() || self.ready_to_enqueue() > 0 || to_wait
+        !self.for_cpu.is_empty() || self.may_enqueue() || to_wait
     }
 
     /// A task, if one is ready. The link is the bottleneck, so feeding it comes first. A wait gets
     /// nothing done, so it comes last.
     pub fn take(&mut self) -> Option<Task<E>> {
-        let work = match self.ready_to_enqueue() {
-            0 => self.for_cpu.pop_front().map(Task::Cpu),
-            _ => self.to_enqueue.pop_front().map(Task::Enqueue),
-        };
+        if self.may_enqueue() {
+            self.has_enqueuer = true;
+            return self.to_enqueue.pop_front().map(Task::Enqueue);
+        }
+        let work = self.for_cpu.pop_front().map(Task::Cpu);
         if work.is_some() || self.has_waiter {
             return work;
         }
@@ -120,7 +126,8 @@ impl<E> Scheduler<E> {
         // A piece has two stages, the CPU's and the GPU's, in the order that the direction sets.
         let (mut piece, was_last_stage) = match done {
             Done::Enqueued(piece, event) => {
-                self.in_flight.push_back((piece, event));
+                self.has_enqueuer = false;
+                self.in_flight.extend(event.map(|event| (piece, event)));
                 return None;
             }
             Done::Waited(piece) => {
@@ -148,12 +155,13 @@ impl<E> Scheduler<E> {
 
     /// Pieces are held back only in the hope of later ones. With no slice to fill, and either no
     /// data left or no chunk about to come free, there will be none, so all pieces may go.
-    fn ready_to_enqueue(&self) -> usize {
+    fn may_enqueue(&self) -> bool {
         let no_more_to_come = self.next >= self.end || self.in_flight.is_empty();
-        match self.for_cpu.is_empty() && no_more_to_come {
-            true => self.to_enqueue.len(),
-            false => self.to_enqueue.len().saturating_sub(self.layout.held_back),
-        }
+        let held_back = match self.for_cpu.is_empty() && no_more_to_come {
+            true => 0,
+            false => self.layout.held_back,
+        };
+        !self.has_enqueuer && self.to_enqueue.len() > held_back
     }
 
     fn assign_next_piece(&mut self, chunk: usize) {
@@ -231,7 +239,10 @@ mod tests {
                         if !upload {
                             ring[in_ring / ALIGN..][..data.len().div_ceil(ALIGN)].fill(None);
                         }
-                        assert!(fails || scheduler.report(Done::Enqueued(place, ())).is_none());
+                        let enqueuers = running.iter().filter(|it| matches!(it, Task::Enqueue(_)));
+                        assert_eq!(enqueuers.count(), 0);
+                        let done = Done::Enqueued(place, (!fails).then_some(()));
+                        assert!(scheduler.report(done).is_none());
                         continue;
                     }
                 };
