@@ -452,3 +452,11 @@ fn a_transfer_of_many_times_the_ring_arrives_whole() {
     stager.download(&rig.stream, &gpu, &mut back).unwrap();
     assert_same(&back, &data);
 }
+
+/// With this many threads, such an upload is written through the caches but for its last round.
+#[test]
+fn an_upload_that_changes_its_way_of_copying_arrives_whole() {
+    let rig = Rig::new();
+    let options = StagerOptions::new().threads(6).max_bytes(MIB + 4096);
+    all_seven(&rig, &mut options.build(&rig.device).unwrap(), 2 * LARGE, 3);
+}

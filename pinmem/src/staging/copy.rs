@@ -5,12 +5,28 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::slice;
 
-/// A way to copy between slices of one length.
-pub(super) type Copier = fn(&mut [u8], &[u8]);
+/// How the CPU writes what it copies.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stores {
+    /// Through its caches, as usual.
+    Cached,
+    /// Past its caches, straight to main memory.
+    Streaming,
+}
+
+impl Stores {
+    /// Copies between slices of one length.
+    pub fn copy(self, to: &mut [u8], from: &[u8]) {
+        match self {
+            Self::Cached => to.copy_from_slice(from),
+            Self::Streaming => streaming(to, from),
+        }
+    }
+}
 
 /// Copies with stores that bypass the caches. `memcpy` switches to those only at sizes far larger
 /// than a slice of the ring, so it cannot serve.
-pub(super) fn streaming(to: &mut [u8], from: &[u8]) {
+fn streaming(to: &mut [u8], from: &[u8]) {
     // Such stores must end in a fence, which takes longer than an ordinary copy of a few lines.
     if to.len() < 1024 {
         return to.copy_from_slice(from);
@@ -117,13 +133,13 @@ impl<'a> Gather<'a> {
     }
 
     /// Fills `to` with the bytes from `offset` on.
-    pub fn read(&self, mut offset: usize, mut to: &mut [u8], copy: Copier) {
+    pub fn read(&self, mut offset: usize, mut to: &mut [u8], stores: Stores) {
         let mut index = self.ends.partition_point(|&end| end <= offset);
         while !to.is_empty() {
             let piece = self.pieces[index];
             let rest = &piece[piece.len() - (self.ends[index] - offset)..];
             let (now, later) = to.split_at_mut(rest.len().min(to.len()));
-            copy(now, &rest[..now.len()]);
+            stores.copy(now, &rest[..now.len()]);
             (offset, index, to) = (offset + now.len(), index + 1, later);
         }
     }
@@ -159,7 +175,7 @@ mod tests {
         for _ in 0..500 {
             let offset = rng.usize(..=whole.len());
             let mut to = vec![0; rng.usize(..=whole.len() - offset)];
-            gather.read(offset, &mut to, streaming);
+            gather.read(offset, &mut to, Stores::Streaming);
             assert_eq!(to, whole[offset..offset + to.len()]);
         }
     }

@@ -4,6 +4,7 @@
 //! data out in the ring as it lies within the file's blocks, so all of a range can go directly but
 //! a partial block at either end.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io;
 #[cfg(unix)]
@@ -11,6 +12,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 #[cfg(windows)]
 use std::os::windows::fs::FileExt;
 
+use super::copy::Stores;
 use super::io::{ENDED, FULL, Outcome, repeat};
 use super::layout::ALIGN;
 use crate::error::{Error, Result};
@@ -48,7 +50,29 @@ impl<'a> OpenFile<'a> {
     }
 
     /// For a direct file, `to` lies as far past a multiple of [`ALIGN`] as `offset` does.
-    pub fn read(&self, offset: u64, to: &mut [u8]) -> Outcome {
+    pub fn read(&self, offset: u64, to: &mut [u8], stores: Stores) -> Outcome {
+        thread_local!(static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+
+        // Direct I/O involves no stores of the CPU's.
+        if stores == Stores::Cached || self.is_direct {
+            return self.read_in_place(offset, to);
+        }
+        // The kernel copies through the caches, so it gets a buffer that stays in this core's. The
+        // second copy costs less than the GPU would lose by fetching the lines from there. A thread
+        // that is ending may have lost its buffer, and then makes one for the call.
+        let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
+        scratch.resize(scratch.len().max(to.len() + ALIGN), 0);
+        // Windows does not tell us of an unbuffered file, which needs the alignment that `to` has.
+        let skew = to.as_ptr().addr().wrapping_sub(scratch.as_ptr().addr()) % ALIGN;
+        let buffer = &mut scratch[skew..skew + to.len()];
+        let outcome = self.read_in_place(offset, buffer);
+        let read = outcome.as_ref().map_or_else(|it| it.offset, |()| to.len());
+        stores.copy(&mut to[..read], &buffer[..read]);
+        _ = SCRATCH.try_with(|cell| cell.set(scratch));
+        outcome
+    }
+
+    fn read_in_place(&self, offset: u64, to: &mut [u8]) -> Outcome {
         repeat("read", to.len(), ENDED, |done| {
             let (offset, to) = (offset + done as u64, &mut to[done..]);
             let (len, skew) = self.next_step(offset, to.len());

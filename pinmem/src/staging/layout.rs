@@ -7,6 +7,7 @@
 //!
 //! The sizes were tuned with `pinmem-cli bench stage` on several H100 and H200 hosts with Xeons.
 
+use super::copy::Stores;
 use crate::size::MIB;
 
 /// Pieces and slices start on multiples of this, which suits pages and direct I/O.
@@ -19,38 +20,64 @@ pub(super) struct ChunkLayout {
     pub ring: usize,
     pub piece: usize,
     pub slice: usize,
-    /// How many filled pieces are held back from the GPU while there are others to fill.
+    /// The CPU fills the ring through its caches for the data before this position.
+    pub cached_until: usize,
+    /// How many pieces that were filled so are held back from the GPU while there are others to fill.
     pub held_back: usize,
 }
 
 impl ChunkLayout {
-    /// `ring` is a multiple of [`ALIGN`]. `cached` says that the CPU fills it through its caches.
-    pub fn new(total: usize, ring: usize, threads: usize, cached: bool) -> Self {
+    /// A layout in which the CPU writes past its caches. `ring` is a multiple of [`ALIGN`].
+    pub fn new(total: usize, ring: usize, threads: usize) -> Self {
         let aligned = |bytes: usize| (bytes / ALIGN).max(1) * ALIGN;
         // The CPU and the GPU overlap on all pieces but one, so the data should make eight and the
         // ring hold four. The limits keep the gaps on the link few, and the ring in the cache.
         let piece = aligned((total / 8).clamp(256 << 10, 4 * MIB).min(ring / 4));
-        let is_long = total / 4 > ring;
         // With four slices for each thread, a slow thread holds up little. Every slice takes the
         // job's lock, which sets the lower limit. The upper one lets eight threads share a piece,
         // or sixteen where the wait for the first piece is a large part of the whole.
-        let largest = if is_long { 512 << 10 } else { 256 << 10 };
-        let slice = aligned((total / threads / 4).clamp(64 << 10, largest).min(piece));
-        // The GPU is slow to read lines that are still in a core's own cache. While a filled piece
-        // waits, later ones push its lines out to the shared cache. The link is idle until the first
-        // piece is let go, so three chunks in eight wait in a long transfer and one in a short one.
-        let eighths = if is_long { 3 } else { 1 };
-        let held_back = if cached {
-            ring / piece * eighths / 8
+        let largest = if is_long(total, ring) {
+            512 << 10
         } else {
-            0
+            256 << 10
         };
+        let slice = aligned((total / threads / 4).clamp(64 << 10, largest).min(piece));
         Self {
             total,
             ring,
             piece,
             slice,
-            held_back,
+            cached_until: 0,
+            held_back: 0,
         }
     }
+
+    /// Has an upload fill the ring through the caches, for the data before `position`.
+    pub fn cached_until(self, position: usize) -> Self {
+        // The GPU is slow to read lines that are still in a core's own cache. While a filled piece
+        // waits, later ones push its lines out to the shared cache. The link is idle until the first
+        // piece is let go, so three chunks in eight wait in a long transfer and one in a short one.
+        let eighths = if is_long(self.total, self.ring) { 3 } else { 1 };
+        Self {
+            cached_until: position,
+            held_back: self.chunks() * eighths / 8,
+            ..self
+        }
+    }
+
+    pub fn stores_at(&self, position: usize) -> Stores {
+        match position < self.cached_until {
+            true => Stores::Cached,
+            false => Stores::Streaming,
+        }
+    }
+
+    pub fn chunks(&self) -> usize {
+        self.ring / self.piece
+    }
+}
+
+/// Whether the data goes round the ring so often that the first and last rounds matter little.
+pub(super) fn is_long(total: usize, ring: usize) -> bool {
+    total / 4 > ring
 }

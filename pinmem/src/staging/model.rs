@@ -23,6 +23,7 @@ const LAYOUT: ChunkLayout = ChunkLayout {
     ring: 8,
     piece: 4,
     slice: 2,
+    cached_until: 12,
     held_back: 0,
 };
 

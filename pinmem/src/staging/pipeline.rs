@@ -3,10 +3,9 @@
 
 use std::ops::Range;
 
-use super::copy::{self, Copier};
 use super::io::Outcome;
 use super::job::{CopyQueue, Handler, Job};
-use super::layout::{ALIGN, ChunkLayout};
+use super::layout::{ALIGN, ChunkLayout, is_long};
 use super::segments::{RangeError, SegmentList};
 use super::workers::Workers;
 use crate::api::{Direction, RawEvent, RawStream};
@@ -67,8 +66,10 @@ impl<'a> Pipeline<'a> {
         for lists in lists.chunk_by(SegmentList::may_run_beside) {
             let list = &lists[0];
             if let Some(handler) = &mut caller {
-                let upload = list.direction() == Direction::Upload;
-                let layout = ChunkLayout::new(list.len(), resources.ring.len(), 1, upload);
+                let mut layout = ChunkLayout::new(list.len(), resources.ring.len(), 1);
+                if list.direction() == Direction::Upload {
+                    layout = layout.cached_until(list.len());
+                }
                 pipeline.run_job(list, layout, resources.ring, |job| {
                     job.lead(handler, &|| ())
                 });
@@ -92,24 +93,22 @@ impl<'a> Pipeline<'a> {
         // Each worker must be woken, so n of them take at most n * WAKE_COST to start and
         // total / n to copy. That sum is least at n = sqrt(total / WAKE_COST).
         let threads = (total / WAKE_COST).isqrt().clamp(1, most);
+        let mut layout = ChunkLayout::new(total, ring, threads);
         // The GPU reads slowly from a core's own cache. A long upload holds pieces back until their
         // lines are in the shared cache, which spares main memory a write and a read. That pays only
-        // once the ring is reused, and only with threads enough to strain main memory. Other uploads
-        // write past the caches, and so do downloads, whose destination may be far larger than those.
-        let holding_back_pays = total > ring && threads > FEW_THREADS;
-        let streaming = !upload || !holding_back_pays && list.only_reads_memory();
-        let copier: Copier = match streaming {
-            true => copy::streaming,
-            false => <[u8]>::copy_from_slice,
-        };
-        let layout = ChunkLayout::new(total, ring, threads, !streaming);
+        // with threads enough to strain main memory. Nothing follows the last round of the ring to
+        // push its lines on, so it is written past the caches. So are other uploads, and downloads,
+        // whose destination may be far larger than the caches.
+        if upload && is_long(total, ring) && threads > FEW_THREADS {
+            layout = layout.cached_until(total - ring);
+        }
         self.run_job(list, layout, resources.ring, |job| {
             if threads == 1 {
-                return job.lead(&mut handler(list, copier), &|| ());
+                return job.lead(&mut handler(list, layout), &|| ());
             }
             let dispatcher = resources.workers.dispatcher(threads - 1);
-            let help = || job.help(&mut handler(list, copier), &|| dispatcher.request_help());
-            let lead = || job.lead(&mut handler(list, copier), &|| dispatcher.request_help());
+            let help = || job.help(&mut handler(list, layout), &|| dispatcher.request_help());
+            let lead = || job.lead(&mut handler(list, layout), &|| dispatcher.request_help());
             dispatcher.run(threads - 1, &help, lead);
         });
     }
@@ -136,11 +135,11 @@ impl<'a> Pipeline<'a> {
                 return;
             };
             while let Some(list) = next() {
-                let mut layout = ChunkLayout::new(list.len(), part, 1, false);
+                let mut layout = ChunkLayout::new(list.len(), part, 1);
                 // No other thread could take a slice, so each piece is one write.
                 layout.slice = layout.piece;
                 self.run_job(list, layout, ring, |job| {
-                    job.lead(&mut handler(list, copy::streaming), &call_for_help)
+                    job.lead(&mut handler(list, layout), &call_for_help)
                 });
             }
         };
@@ -189,10 +188,13 @@ impl<'a> Pipeline<'a> {
 /// The CPU's part of the list's job.
 fn handler(
     list: &SegmentList<'_>,
-    copier: Copier,
+    layout: ChunkLayout,
 ) -> impl FnMut(Range<usize>, &mut [u8]) -> Outcome {
-    // SAFETY: a list has one job, which deals each position once.
-    move |positions, ring| unsafe { list.handle(positions, ring, copier) }
+    move |positions, ring| {
+        let stores = layout.stores_at(positions.start);
+        // SAFETY: a list has one job, which deals each position once.
+        unsafe { list.handle(positions, ring, stores) }
+    }
 }
 
 /// Copies between the ring and a list's device memory.

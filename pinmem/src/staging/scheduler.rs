@@ -62,7 +62,7 @@ pub(super) struct Scheduler<E> {
 
 impl<E> Scheduler<E> {
     pub fn new(layout: ChunkLayout, upload: bool) -> Self {
-        let chunks = (layout.ring / layout.piece).min(layout.total.div_ceil(layout.piece));
+        let chunks = layout.chunks().min(layout.total.div_ceil(layout.piece));
         let mut scheduler = Self {
             layout,
             upload,
@@ -157,10 +157,10 @@ impl<E> Scheduler<E> {
     /// data left or no chunk about to come free, there will be none, so all pieces may go.
     fn may_enqueue(&self) -> bool {
         let no_more_to_come = self.next >= self.end || self.in_flight.is_empty();
-        let held_back = match self.for_cpu.is_empty() && no_more_to_come {
-            true => 0,
-            false => self.layout.held_back,
-        };
+        let is_cached = |piece: &Place| piece.data.start < self.layout.cached_until;
+        let holds_back = self.to_enqueue.front().is_some_and(is_cached)
+            && !(self.for_cpu.is_empty() && no_more_to_come);
+        let held_back = if holds_back { self.layout.held_back } else { 0 };
         !self.has_enqueuer && self.to_enqueue.len() > held_back
     }
 
@@ -204,7 +204,10 @@ mod tests {
             let total = rng.usize(1..1 << 26) >> rng.u32(..20) | 1;
             let (threads, upload) = (rng.usize(1..17), rng.bool());
             let ring = ALIGN * (1 + (rng.usize(..8192) >> rng.u32(..13)));
-            let layout = ChunkLayout::new(total, ring, threads, upload && rng.bool());
+            let mut layout = ChunkLayout::new(total, ring, threads);
+            if upload && rng.bool() {
+                layout = layout.cached_until(rng.usize(..2 * total).min(total));
+            }
             let mut scheduler = Scheduler::new(layout, upload);
             let mut ring = vec![None; ring / ALIGN];
             let mut dest = vec![None; total.div_ceil(ALIGN)];

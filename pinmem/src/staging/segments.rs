@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::copy::{Copier, DisjointSlice, Gather};
+use super::copy::{DisjointSlice, Gather, Stores};
 use super::file::OpenFile;
 use super::io::Outcome;
 use super::layout::ALIGN;
@@ -141,12 +141,6 @@ impl<'a> SegmentList<'a> {
         self.phase == other.phase && self.writes_a_file() && other.writes_a_file()
     }
 
-    /// Whether we copy every byte into the ring ourselves, and so can choose how.
-    pub fn only_reads_memory(&self) -> bool {
-        let is_memory = |it: &Segment<'_>| matches!(it.host, Host::Slice(_) | Host::Slices(_));
-        self.segments.iter().all(is_memory)
-    }
-
     /// The bytes of data at these positions.
     pub fn bytes_in(&self, positions: Range<usize>) -> usize {
         let runs = self.runs(positions, |_, _| true);
@@ -168,7 +162,12 @@ impl<'a> SegmentList<'a> {
     /// # Safety
     /// No other call for any of these positions runs at the same time.
     #[allow(unsafe_code)]
-    pub unsafe fn handle(&self, positions: Range<usize>, ring: &mut [u8], copy: Copier) -> Outcome {
+    pub unsafe fn handle(
+        &self,
+        positions: Range<usize>,
+        ring: &mut [u8],
+        stores: Stores,
+    ) -> Outcome {
         let joined = |a: &Segment<'_>, b: &Segment<'_>| match (a.file(), b.file()) {
             (Some((file, offset)), Some((next, next_offset))) => {
                 std::ptr::eq(file.file, next.file)
@@ -181,16 +180,16 @@ impl<'a> SegmentList<'a> {
             let ring = &mut ring[before..before + run.len()];
             let range = skipped..skipped + run.len();
             match &first.host {
-                Host::Slice(from) => copy(ring, &from[range]),
-                Host::Slices(gather) => gather.read(skipped, ring, copy),
+                Host::Slice(from) => stores.copy(ring, &from[range]),
+                Host::Slices(gather) => gather.read(skipped, ring, stores),
                 // SAFETY: each position stands for a byte of its own, so the caller's promise holds
                 // for the slice too.
-                Host::SliceMut(to) => unsafe { to.with(range, |to| copy(to, ring)) },
+                Host::SliceMut(to) => unsafe { to.with(range, |to| stores.copy(to, ring)) },
                 Host::File(file, offset) => {
                     // The system refuses an offset that is too far, and the largest is one.
                     let offset = offset.saturating_add(skipped as u64);
                     let outcome = match first.direction {
-                        Direction::Upload => file.read(offset, ring),
+                        Direction::Upload => file.read(offset, ring, stores),
                         Direction::Download => file.write(offset, ring),
                     };
                     outcome.map_err(|failure| failure.after(before))?;
