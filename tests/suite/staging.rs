@@ -5,6 +5,7 @@ mod loaded;
 mod plan;
 pub mod resume;
 
+use std::collections::HashSet;
 use std::{
     fs::File,
     io::{self, Read, Seek, Write},
@@ -459,4 +460,32 @@ fn an_upload_that_changes_its_way_of_copying_arrives_whole() {
     let rig = Rig::new();
     let options = StagerOptions::new().threads(6).max_bytes(MIB + 4096);
     all_seven(&rig, &mut options.build(&rig.device).unwrap(), 2 * LARGE, 3);
+}
+
+/// A writer is lent the ring's own memory, which shows where each download went.
+#[test]
+fn short_downloads_take_turns_round_the_ring() {
+    struct Pages<'a>(&'a mut HashSet<usize>);
+    impl Write for Pages<'_> {
+        fn write(&mut self, from: &[u8]) -> io::Result<usize> {
+            self.0
+                .extend(from.chunks(4096).map(|page| page.as_ptr().addr()));
+            Ok(from.len())
+        }
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    let rig = Rig::new();
+    let (gpu, mut pages) = (rig.gpu::<u8>(3 * MIB), HashSet::new());
+    let mut stager = StagerOptions::new().threads(2).build(&rig.device).unwrap();
+    let used = [(); 4].map(|()| {
+        let writer = Pages(&mut pages);
+        stager.download_writer(&rig.stream, &gpu, writer).unwrap();
+        pages.len() * 4096
+    });
+    // The ring has 8 MiB, which holds 21 pieces of an eighth of the data.
+    let whole = 21 * (3 * MIB / 8);
+    assert_eq!(used, [3 * MIB, 6 * MIB, whole, whole]);
 }

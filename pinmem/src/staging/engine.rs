@@ -52,6 +52,7 @@ pub(super) struct Engine {
     alloc: AllocOptions,
     pub observer: Option<Mutex<Observer>>,
     ring: Option<PinnedBuffer<u8>>,
+    cursor: usize,
     workers: Workers,
 }
 
@@ -83,6 +84,7 @@ impl Engine {
             alloc,
             observer: None,
             ring: None,
+            cursor: 0,
             workers: Workers::default(),
         }
     }
@@ -117,6 +119,7 @@ impl Engine {
         let len = (ring.len() - start) / ALIGN * ALIGN;
         let resources = Resources {
             ring: &mut ring[start..start + len],
+            cursor: &mut self.cursor,
             workers: &mut self.workers,
             threads: self.threads,
         };

@@ -25,6 +25,7 @@ const LAYOUT: ChunkLayout = ChunkLayout {
     slice: 2,
     cached_until: 12,
     held_back: 0,
+    first_chunk: 1,
 };
 
 /// The bytes of the data at which each kind of task fails.

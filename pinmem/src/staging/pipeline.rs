@@ -40,6 +40,8 @@ pub(super) struct Pipeline<'a> {
 /// What a transfer borrows from its stager. The ring starts and ends on multiples of [`ALIGN`].
 pub(super) struct Resources<'a> {
     pub ring: &'a mut [u8],
+    /// Where in the ring the last download ended.
+    pub cursor: &'a mut usize,
     pub workers: &'a mut Workers,
     pub threads: usize,
 }
@@ -66,10 +68,11 @@ impl<'a> Pipeline<'a> {
         for lists in lists.chunk_by(SegmentList::may_run_beside) {
             let list = &lists[0];
             if let Some(handler) = &mut caller {
-                let mut layout = ChunkLayout::new(list.len(), resources.ring.len(), 1);
-                if list.direction() == Direction::Upload {
-                    layout = layout.cached_until(list.len());
-                }
+                let layout = ChunkLayout::new(list.len(), resources.ring.len(), 1);
+                let layout = match list.direction() {
+                    Direction::Upload => layout.cached_until(list.len()),
+                    Direction::Download => layout.starting_at(resources.cursor),
+                };
                 pipeline.run_job(list, layout, resources.ring, |job| {
                     job.lead(handler, &|| ())
                 });
@@ -101,6 +104,8 @@ impl<'a> Pipeline<'a> {
         // whose destination may be far larger than the caches.
         if upload && is_long(total, ring) && threads > FEW_THREADS {
             layout = layout.cached_until(total - ring);
+        } else if !upload {
+            layout = layout.starting_at(resources.cursor);
         }
         self.run_job(list, layout, resources.ring, |job| {
             if threads == 1 {

@@ -135,7 +135,7 @@ impl<E> Scheduler<E> {
                 (piece, self.upload)
             }
             Done::Cpu(slice) => {
-                let chunk = &mut self.chunks[slice.in_ring / self.layout.piece];
+                let chunk = &mut self.chunks[self.layout.chunk_at(slice.in_ring)];
                 chunk.unhandled -= slice.data.len();
                 let piece = (chunk.unhandled == 0).then(|| chunk.piece.clone())?;
                 (piece, !self.upload)
@@ -145,7 +145,7 @@ impl<E> Scheduler<E> {
         if piece.data.is_empty() {
             None
         } else if was_last_stage {
-            self.assign_next_piece(piece.in_ring / self.layout.piece);
+            self.assign_next_piece(self.layout.chunk_at(piece.in_ring));
             Some(piece.data)
         } else {
             self.deal(piece, !self.upload);
@@ -166,7 +166,7 @@ impl<E> Scheduler<E> {
 
     fn assign_next_piece(&mut self, chunk: usize) {
         let data = self.next..self.end.min(self.next + self.layout.piece);
-        let (unhandled, in_ring) = (data.len(), chunk * self.layout.piece);
+        let (unhandled, in_ring) = (data.len(), self.layout.chunk_start(chunk));
         let piece = Place { data, in_ring };
         if unhandled > 0 {
             self.next += unhandled;
@@ -204,7 +204,8 @@ mod tests {
             let total = rng.usize(1..1 << 26) >> rng.u32(..20) | 1;
             let (threads, upload) = (rng.usize(1..17), rng.bool());
             let ring = ALIGN * (1 + (rng.usize(..8192) >> rng.u32(..13)));
-            let mut layout = ChunkLayout::new(total, ring, threads);
+            let mut layout =
+                ChunkLayout::new(total, ring, threads).starting_at(&mut rng.usize(..ring));
             if upload && rng.bool() {
                 layout = layout.cached_until(rng.usize(..2 * total).min(total));
             }
