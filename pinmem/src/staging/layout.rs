@@ -20,7 +20,8 @@ pub(super) struct ChunkLayout {
     pub ring: usize,
     pub piece: usize,
     pub slice: usize,
-    /// The CPU fills the ring through its caches for the data before this position.
+    /// The CPU fills the ring through its caches for the data before this position. Its other
+    /// copies go past them, since a download's destination may be far larger than they are.
     pub cached_until: usize,
     /// How many pieces that were filled so are held back from the GPU while there are others to fill.
     pub held_back: usize,

@@ -96,17 +96,11 @@ impl<'a> Pipeline<'a> {
         // Each worker must be woken, so n of them take at most n * WAKE_COST to start and
         // total / n to copy. That sum is least at n = sqrt(total / WAKE_COST).
         let threads = (total / WAKE_COST).isqrt().clamp(1, most);
-        let mut layout = ChunkLayout::new(total, ring, threads);
-        // The GPU reads slowly from a core's own cache. A long upload holds pieces back until their
-        // lines are in the shared cache, which spares main memory a write and a read. That pays only
-        // with threads enough to strain main memory. Nothing follows the last round of the ring to
-        // push its lines on, so it is written past the caches. So are other uploads, and downloads,
-        // whose destination may be far larger than the caches.
-        if upload && is_long(total, ring) && threads > FEW_THREADS {
-            layout = layout.cached_until(total - ring);
-        } else if !upload {
-            layout = layout.starting_at(resources.cursor);
-        }
+        let layout = ChunkLayout::new(total, ring, threads);
+        let layout = match upload {
+            true => layout.cached_until(cached_bytes(list, ring, threads)),
+            false => layout.starting_at(resources.cursor),
+        };
         self.run_job(list, layout, resources.ring, |job| {
             if threads == 1 {
                 return job.lead(&mut handler(list, layout), &|| ());
@@ -187,6 +181,21 @@ impl<'a> Pipeline<'a> {
                 *earliest = Some(new);
             }
         }
+    }
+}
+
+/// How much of an upload, from its start, is written to the ring through the CPU's caches.
+///
+/// That spares main memory a write and a read, but the GPU is slow to fetch lines that later pieces
+/// have not yet pushed out of a core's own cache. So it pays only in a long upload, with threads
+/// enough to strain main memory, and never for the last round of the ring.
+fn cached_bytes(list: &SegmentList<'_>, ring: usize, threads: usize) -> usize {
+    match threads <= FEW_THREADS {
+        // A file gets past the caches only by a second copy, which cost so few threads a quarter of
+        // their speed on an H100 host.
+        true if list.has_a_file() => list.len(),
+        false if is_long(list.len(), ring) => list.len() - ring,
+        _ => 0,
     }
 }
 

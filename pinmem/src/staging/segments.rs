@@ -141,6 +141,10 @@ impl<'a> SegmentList<'a> {
         self.phase == other.phase && self.writes_a_file() && other.writes_a_file()
     }
 
+    pub fn has_a_file(&self) -> bool {
+        self.segments.iter().any(|it| it.file().is_some())
+    }
+
     /// The bytes of data at these positions.
     pub fn bytes_in(&self, positions: Range<usize>) -> usize {
         let runs = self.runs(positions, |_, _| true);
