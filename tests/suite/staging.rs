@@ -4,6 +4,7 @@ mod direct;
 mod loaded;
 mod plan;
 pub mod resume;
+mod sequences;
 
 use std::collections::HashSet;
 use std::{
