@@ -57,9 +57,9 @@ impl<'a> OpenFile<'a> {
         if stores == Stores::Cached || self.is_direct {
             return self.read_in_place(offset, to);
         }
-        // The kernel copies through the caches, so it gets a buffer that stays in this core's. The
-        // second copy costs less than the GPU would lose by fetching the lines from there. A thread
-        // that is ending may have lost its buffer, and then makes one for the call.
+        // The kernel copies through the caches, so it gets a buffer that stays in this core's, and
+        // we copy on from there. A thread that is ending may have lost its buffer, and then makes
+        // one for the call.
         let mut scratch = SCRATCH.try_with(Cell::take).unwrap_or_default();
         scratch.resize(scratch.len().max(to.len() + ALIGN), 0);
         // Windows does not tell us of an unbuffered file, which needs the alignment that `to` has.

@@ -20,10 +20,10 @@ pub(super) struct ChunkLayout {
     pub ring: usize,
     pub piece: usize,
     pub slice: usize,
-    /// The CPU fills the ring through its caches for the data before this position. Its other
-    /// copies go past them, since a download's destination may be far larger than they are.
+    /// The CPU fills the ring through its caches for the data before this position, and past them
+    /// for the rest. A download has 0, since its destination may be far larger than the caches.
     pub cached_until: usize,
-    /// How many pieces that were filled so are held back from the GPU while there are others to fill.
+    /// How many cached pieces are held back from the GPU while there are others to fill.
     pub held_back: usize,
     /// The chunk that carries the first piece. The rest follow it round the ring.
     pub first_chunk: usize,
@@ -56,8 +56,9 @@ impl ChunkLayout {
         }
     }
 
-    /// Has an upload fill the ring through the caches, for the data before `position`.
-    pub fn cached_until(self, position: usize) -> Self {
+    /// Has an upload go through the caches for the data before `position`, and hold those pieces
+    /// back for a while.
+    pub fn caching(self, position: usize) -> Self {
         // The GPU is slow to read lines that are still in a core's own cache. While a filled piece
         // waits, later ones push its lines out to the shared cache. The link is idle until the first
         // piece is let go, so three chunks in eight wait in a long transfer and one in a short one.

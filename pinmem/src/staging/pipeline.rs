@@ -40,7 +40,7 @@ pub(super) struct Pipeline<'a> {
 /// What a transfer borrows from its stager. The ring starts and ends on multiples of [`ALIGN`].
 pub(super) struct Resources<'a> {
     pub ring: &'a mut [u8],
-    /// Where in the ring the last download ended.
+    /// Where in the ring the last download to memory or to a writer ended.
     pub cursor: &'a mut usize,
     pub workers: &'a mut Workers,
     pub threads: usize,
@@ -70,7 +70,8 @@ impl<'a> Pipeline<'a> {
             if let Some(handler) = &mut caller {
                 let layout = ChunkLayout::new(list.len(), resources.ring.len(), 1);
                 let layout = match list.direction() {
-                    Direction::Upload => layout.cached_until(list.len()),
+                    // The reader writes the ring itself, with ordinary stores.
+                    Direction::Upload => layout.caching(list.len()),
                     Direction::Download => layout.starting_at(resources.cursor),
                 };
                 pipeline.run_job(list, layout, resources.ring, |job| {
@@ -98,7 +99,7 @@ impl<'a> Pipeline<'a> {
         let threads = (total / WAKE_COST).isqrt().clamp(1, most);
         let layout = ChunkLayout::new(total, ring, threads);
         let layout = match upload {
-            true => layout.cached_until(cached_bytes(list, ring, threads)),
+            true => layout.caching(cached_bytes(list, ring, threads)),
             false => layout.starting_at(resources.cursor),
         };
         self.run_job(list, layout, resources.ring, |job| {
@@ -186,14 +187,14 @@ impl<'a> Pipeline<'a> {
 
 /// How much of an upload, from its start, is written to the ring through the CPU's caches.
 ///
-/// That spares main memory a write and a read, but the GPU is slow to fetch lines that later pieces
-/// have not yet pushed out of a core's own cache. So it pays only in a long upload, with threads
-/// enough to strain main memory, and never for the last round of the ring.
+/// That spares main memory a write and a read. But the GPU is slow to fetch a line until later
+/// pieces have pushed it out of the core's own cache, and none follow the last round of the ring.
 fn cached_bytes(list: &SegmentList<'_>, ring: usize, threads: usize) -> usize {
     match threads <= FEW_THREADS {
-        // A file gets past the caches only by a second copy, which cost so few threads a quarter of
-        // their speed on an H100 host.
+        // A file gets past the caches only by a second copy. With few threads the CPU is the
+        // bottleneck, and on an H100 host that copy took a quarter off the speed.
         true if list.has_a_file() => list.len(),
+        // A shorter upload loses more in the first and last rounds than it gains between them.
         false if is_long(list.len(), ring) => list.len() - ring,
         _ => 0,
     }

@@ -153,8 +153,10 @@ impl<E> Scheduler<E> {
         }
     }
 
-    /// Pieces are held back only in the hope of later ones. With no slice to fill, and either no
-    /// data left or no chunk about to come free, there will be none, so all pieces may go.
+    /// Whether the next piece may go to the GPU, which takes one thread at a time.
+    ///
+    /// Cached pieces are held back, but only in the hope of later ones. With no slice to fill, and
+    /// either no data left or no chunk about to come free, there will be none, so all may go.
     fn may_enqueue(&self) -> bool {
         let no_more_to_come = self.next >= self.end || self.in_flight.is_empty();
         let is_cached = |piece: &Place| piece.data.start < self.layout.cached_until;
@@ -207,7 +209,7 @@ mod tests {
             let mut layout =
                 ChunkLayout::new(total, ring, threads).starting_at(&mut rng.usize(..ring));
             if upload && rng.bool() {
-                layout = layout.cached_until(rng.usize(..2 * total).min(total));
+                layout = layout.caching(rng.usize(..2 * total).min(total));
             }
             let mut scheduler = Scheduler::new(layout, upload);
             let mut ring = vec![None; ring / ALIGN];
