@@ -33,7 +33,14 @@ use terminal::{message, progress_bar::ProgressBar};
 /// standard output, signals and the environment, and it starts the current executable again to
 /// make CUDA calls that might crash or hang.
 pub fn main() -> ExitCode {
-    let exit = run(args::parse()).map_or_else(|error| message::error(&error), |()| Exit::Done);
+    let cli = args::parse();
+    let names_a_driver = cli.common.selection().driver.is_some();
+    let exit = run(cli).map_or_else(|error| message::error(&error), |()| Exit::Done);
+    if exit == Exit::NoGpu && names_a_driver {
+        message::note(
+            "--driver-lib takes the place of CUDA_SYS_DRIVER_LIB; give it to `probe` too",
+        );
+    }
     ExitCode::from(exit as u8)
 }
 

@@ -105,6 +105,28 @@ fn missing_gpus_fail_the_node() {
 }
 
 #[test]
+fn a_driver_library_that_is_absent_is_named_and_no_gpu_is_blamed() {
+    let server = Server::new();
+    let report = check(&server, "", "--gpus 8 --driver-lib absent.so", 1);
+    let [no_gpu, missing] = [0, 1].map(|index| &report["findings"][index]);
+    let message = no_gpu["message"].as_str().unwrap();
+    assert!(
+        message.contains("--driver-lib /") && message.contains("absent.so"),
+        "{message}"
+    );
+    assert_eq!(missing["cause"], no_gpu["cause"]);
+    let report = check(&server, "gpus=7", "--gpus 8 --device 0", 1);
+    assert!(
+        report["findings"][0]["cause"]
+            .to_string()
+            .contains("off the bus")
+    );
+
+    let (_, error) = expect(&mut command(&server, "", "--driver-lib absent.so"), 3);
+    assert!(error.contains("give it to `probe` too"), "{error}");
+}
+
+#[test]
 fn a_gpu_that_fails_hides_none_of_the_other_seven() {
     for (fault, words) in [
         ("bad-gpu=5", "999"),

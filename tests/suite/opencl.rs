@@ -54,6 +54,7 @@ fn without_opencl_cuda_is_shown_alone() {
         text.contains("CUDA GPU 1") && !text.contains("GPU 0") && text.contains("No OpenCL: "),
         "{text}"
     );
+    assert!(!text.contains("`map`"), "{text}");
     let (csv, _) = run(without_opencl(""), "--format csv", 0);
     assert!(csv.contains("\ncuda/pinmem,0,1000001,measured,"), "{csv}");
 }

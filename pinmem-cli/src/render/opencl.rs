@@ -30,14 +30,19 @@ impl Render for Report {
         page.gap();
         for side in &self.unavailable {
             let label = Text::new(format_args!("No {}: ", side.api)).tone(Tone::Warn);
-            page.item(label, side.reason.replace('\n', " "));
+            let mut lines = side.reason.lines();
+            page.item(label, lines.next().unwrap_or_default());
+            lines.for_each(|line| page.item("  ", line.trim()));
         }
         if let Some(row) = self.results.first() {
-            page.paragraph(format!(
-                "Buffers of {}, with every byte checked. `map` writes and reads through a mapped \
-                 pointer, and `copy` uses clEnqueueCopyBuffer.",
-                format_len(row.bytes)
-            ));
+            let size = format_len(row.bytes);
+            page.paragraph(format!("Buffers of {size}, with every byte checked."));
+        }
+        if self.results.iter().any(|row| row.id.api() == Api::OpenCl) {
+            page.paragraph(
+                "`map` writes and reads through a mapped pointer, and `copy` uses \
+                 clEnqueueCopyBuffer.",
+            );
         }
     }
 

@@ -62,15 +62,16 @@ pub(super) fn all(
     absent: Option<&str>,
     not_together: Option<String>,
 ) -> Vec<Finding> {
-    let mut all = Vec::from_iter(absent.map(|why| {
-        let cause = "Run `pinmem-cli probe` for the cause and the fix.";
-        Finding::new(Error, "no_gpu", format!("no usable GPU: {why}"), cause)
-    }));
+    let ask_probe = "Run `pinmem-cli probe` for the cause and the fix.";
+    let no_gpu = |why| Finding::new(Error, "no_gpu", format!("no usable GPU: {why}"), ask_probe);
+    let mut all = Vec::from_iter(absent.map(no_gpu));
     let count = report.device_count;
     if let Some(expected) = limits.expected_gpus().filter(|&expected| count < expected) {
         let message = format!("the driver shows {count} of the {expected} GPUs expected");
-        let cause = "A GPU has fallen off the bus, or CUDA_VISIBLE_DEVICES or a container hides \
-                     it. Run `pinmem-cli probe`, and look for Xid lines in `sudo dmesg`.";
+        let hidden = "A GPU has fallen off the bus, or CUDA_VISIBLE_DEVICES or a container hides \
+                      it. Run `pinmem-cli probe`, and look for Xid lines in `sudo dmesg`.";
+        // A driver that did not start says nothing about the GPUs.
+        let cause = report.driver_version.as_ref().map_or(ask_probe, |_| hidden);
         all.push(Finding::new(Error, "gpus_missing", message, cause).with(count, expected));
     }
     if limits.baseline.as_ref().is_some_and(|saved| !saved.healthy) {

@@ -100,7 +100,10 @@ pub(crate) fn measure(
 
     let mut report = node.report;
     let absent = report.devices.is_empty().then(|| match started {
-        Err(error) => error,
+        Err(error) => match selection.driver.as_ref().map(|path| path.display()) {
+            Some(path) => format!("with --driver-lib {path}, {error}"),
+            None => error,
+        },
         Ok(()) if report.device_count == 0 => "the driver shows none".into(),
         Ok(()) => format!(
             "there is no GPU {first}; the driver shows {}, numbered from 0",
