@@ -38,7 +38,7 @@ pub fn main() -> ExitCode {
     let exit = run(cli).map_or_else(|error| message::error(&error), |()| Exit::Done);
     if exit == Exit::NoGpu && names_a_driver {
         message::note(
-            "--driver-lib takes the place of CUDA_SYS_DRIVER_LIB; give it to `probe` too",
+            "--driver-lib sets CUDA_SYS_DRIVER_LIB for one command; give it to the next too",
         );
     }
     ExitCode::from(exit as u8)

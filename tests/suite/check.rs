@@ -123,7 +123,7 @@ fn a_driver_library_that_is_absent_is_named_and_no_gpu_is_blamed() {
     );
 
     let (_, error) = expect(&mut command(&server, "", "--driver-lib absent.so"), 3);
-    assert!(error.contains("give it to `probe` too"), "{error}");
+    assert!(error.contains("give it to the next too"), "{error}");
 }
 
 #[test]
