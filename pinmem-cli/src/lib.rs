@@ -20,7 +20,7 @@ mod terminal;
 
 use std::process::ExitCode;
 
-use args::{Cli, Command};
+use args::{Cli, Command, selection::Selection};
 use commands::{bandwidth_test, bench, check, compare, opencl, probe};
 use exit::Exit;
 use render::{output::Output, svg::Plot};
@@ -34,9 +34,9 @@ use terminal::{message, progress_bar::ProgressBar};
 /// make CUDA calls that might crash or hang.
 pub fn main() -> ExitCode {
     let cli = args::parse();
-    let names_a_driver = cli.common.selection().driver.is_some();
-    let exit = run(cli).map_or_else(|error| message::error(&error), |()| Exit::Done);
-    if exit == Exit::NoGpu && names_a_driver {
+    let selection = cli.common.selection();
+    let exit = run(cli, &selection).map_or_else(|error| message::error(&error), |()| Exit::Done);
+    if exit == Exit::NoGpu && selection.driver.is_some() {
         message::note(
             "--driver-lib sets CUDA_SYS_DRIVER_LIB for one command; give it to the next too",
         );
@@ -44,44 +44,43 @@ pub fn main() -> ExitCode {
     ExitCode::from(exit as u8)
 }
 
-fn run(cli: Cli) -> anyhow::Result<()> {
-    let selection = cli.common.selection();
+fn run(cli: Cli, selection: &Selection) -> anyhow::Result<()> {
     let output = Output::claim(cli.format()?)?;
     selection.export();
     os::process::handle_signals();
     match cli.command {
         Command::Probe(args) => {
-            let report = probe::examine(&args, &selection);
+            let report = probe::examine(&args, selection);
             output.report(&report)?;
             render::probe::unmet_requirements(&report).map_or(Ok(()), |e| Err(anyhow::anyhow!(e)))
         }
         Command::Check(args) => {
-            let (report, outcome) = check::measure(&args, &selection, &show_progress(None))?;
+            let (report, outcome) = check::measure(&args, selection, &show_progress(None))?;
             let printed = output.report(&report);
             outcome.and(printed)
         }
         Command::Compare(args) if args.opencl => {
-            let report = opencl::measure(args.size, &selection, &show_progress(Some(&output)))?;
+            let report = opencl::measure(args.size, selection, &show_progress(Some(&output)))?;
             output.report(&report)?;
             opencl::check(&report)
         }
         Command::Compare(_) => {
-            let report = compare::measure(&selection, &show_progress(Some(&output)))?;
+            let report = compare::measure(selection, &show_progress(Some(&output)))?;
             output.report(&report)?;
-            compare::check(&report, &selection)
+            compare::check(&report, selection)
         }
         Command::Bench(args) => {
             let plot = args.plot()?.map(Plot::to).transpose()?;
             // A run that also draws is worth finishing when nobody reads its report.
             let only_output = plot.is_none().then_some(&output);
-            let report = bench::measure(&args, &selection, &show_progress(only_output))?;
+            let report = bench::measure(&args, selection, &show_progress(only_output))?;
             let printed = output.report(&report);
             let drawn = plot.map_or(Ok(()), |plot| plot.save(&report));
             bench::check(&report).and(printed).and(drawn)
         }
         Command::BandwidthTest(args) => {
             args.ignored().for_each(message::note);
-            let (test, outcome) = bandwidth_test::measure(&args, &selection, &show_progress(None))?;
+            let (test, outcome) = bandwidth_test::measure(&args, selection, &show_progress(None))?;
             output.bandwidth_test(&test, args.csv)?;
             outcome
         }

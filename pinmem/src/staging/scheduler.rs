@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::ops::Range;
 
+use super::copy::Stores;
 use super::layout::ChunkLayout;
 
 /// A range of the data, and where in the ring it is.
@@ -159,7 +160,7 @@ impl<E> Scheduler<E> {
     /// either no data left or no chunk about to come free, there will be none, so all may go.
     fn may_enqueue(&self) -> bool {
         let no_more_to_come = self.next >= self.end || self.in_flight.is_empty();
-        let is_cached = |piece: &Place| piece.data.start < self.layout.cached_until;
+        let is_cached = |piece: &Place| self.layout.stores_at(piece.data.start) == Stores::Cached;
         let holds_back = self.to_enqueue.front().is_some_and(is_cached)
             && !(self.for_cpu.is_empty() && no_more_to_come);
         let held_back = if holds_back { self.layout.held_back } else { 0 };

@@ -1,6 +1,6 @@
 //! Files that were opened with `O_DIRECT`.
 
-use std::fs::{self, File};
+use std::fs::{self, File, OpenOptions};
 use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
@@ -12,15 +12,20 @@ use super::plan::odd_size;
 use super::{LARGE, MIB, small};
 use crate::support::{Rig, assert_same, pattern, refused};
 
-/// A file with these contents, and a direct handle that can only read it or only write it.
-fn direct(contents: &[u8], write: bool) -> (NamedTempFile, File) {
+/// A file with these contents, on a file system that has direct I/O, and a handle with `options`.
+pub(super) fn on_disk(contents: &[u8], options: &OpenOptions) -> (NamedTempFile, File) {
     // `/tmp` is often a tmpfs, which has no direct I/O or does not mind alignment.
     let mut named = NamedTempFile::new_in("/var/tmp").unwrap();
     named.write_all(contents).unwrap();
+    let file = options.open(&named).unwrap();
+    (named, file)
+}
+
+/// A file with these contents, and a direct handle that can only read it or only write it.
+fn direct(contents: &[u8], write: bool) -> (NamedTempFile, File) {
     let mut options = File::options();
     options.read(!write).write(write);
-    let file = options.custom_flags(libc::O_DIRECT).open(&named).unwrap();
-    (named, file)
+    on_disk(contents, options.custom_flags(libc::O_DIRECT))
 }
 
 #[allow(unsafe_code)]

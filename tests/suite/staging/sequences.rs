@@ -1,14 +1,14 @@
 //! Seeded sequences of calls on one stager, whose ring, cursor and threads outlast each call.
 
 use std::fs::File;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 
 use cuda_sim::Fault;
 use fastrand::Rng;
 use pinmem::{ErrorKind, Stager, StagerOptions, StagingPlan};
-use tempfile::NamedTempFile;
 
 use super::MIB;
+use super::direct::on_disk;
 use crate::support::{Rig, assert_same, pattern};
 
 /// One range to move. Its host end starts `at` bytes into memory or a file of its own.
@@ -38,16 +38,6 @@ impl Piece {
     }
 }
 
-fn open(bytes: &[u8], flags: i32) -> (NamedTempFile, File) {
-    // `/tmp` is often a tmpfs, which has no direct I/O.
-    let named = NamedTempFile::new_in("/var/tmp").unwrap();
-    named.as_file().write_all_at(bytes, 0).unwrap();
-    let mut options = File::options();
-    options.read(true).write(true).custom_flags(flags);
-    let file = options.open(&named).unwrap();
-    (named, file)
-}
-
 /// Runs a random plan, perhaps with a failing CUDA call, and checks all that it says has arrived.
 fn run_plan(rig: &Rig, stager: &mut Stager, rng: &mut Rng, most: usize) {
     let (count, mut upload) = (rng.usize(1..5), rng.bool());
@@ -61,7 +51,11 @@ fn run_plan(rig: &Rig, stager: &mut Stager, rng: &mut Rng, most: usize) {
             .map(|it| pattern(it.at + it.there, rng.u64(..))),
     );
     let files = pieces.iter().zip(&hosts);
-    let files = Vec::from_iter(files.map(|(it, host)| Some(open(host, it.file?))));
+    let files = Vec::from_iter(files.map(|(it, host)| {
+        let mut options = File::options();
+        options.read(true).write(true).custom_flags(it.file?);
+        Some(on_disk(host, &options))
+    }));
     let on_gpu = pattern(pieces.iter().map(|it| it.len).sum(), rng.u64(..));
     let (mut gpu, hosts_before) = (rig.uploaded(&on_gpu), hosts.clone());
 
