@@ -17,10 +17,13 @@ pub(crate) const SLOTS: usize = 1536;
 /// The `bindgen` feature numbers its functions by itself, so it gets a second table after the first.
 const TABLES: usize = if cfg!(feature = "bindgen") { 2 } else { 1 };
 
+/// Stands in the slot of a function that the library lacks. No code lies at this address.
+const MISSING: usize = 1;
+
 static KEPT: Mutex<Vec<&'static Library>> = Mutex::new(Vec::new());
 
 pub(crate) struct Library {
-    /// The address of each function that has been called, and null for the others.
+    /// The address of each function that has been looked up, and null for the others.
     slots: [AtomicPtr<c_void>; SLOTS * TABLES],
     pub(crate) open: OpenLibrary,
     pub(crate) version: Version,
@@ -72,7 +75,7 @@ impl Library {
         // The code at the address was in place before any thread could reach this library. So the
         // slot publishes nothing but its own value, and a relaxed load is enough.
         let mut address = self.slots[slot].load(Ordering::Relaxed);
-        if address.is_null() {
+        if address.addr() <= MISSING {
             address = self.resolve(slot, name).ok_or(MissingSymbol(name))?;
         }
         // SAFETY: the caller vouches for the type, and the library is never closed.
@@ -81,8 +84,14 @@ impl Library {
 
     #[cold]
     fn resolve(&self, slot: usize, name: &str) -> Option<*mut c_void> {
-        let address = self.address(name)?.as_ptr();
-        self.slots[slot].store(address, Ordering::Relaxed);
-        Some(address)
+        let slot = &self.slots[slot];
+        if slot.load(Ordering::Relaxed).is_null() {
+            let missing = ptr::without_provenance_mut(MISSING);
+            slot.store(
+                self.address(name).map_or(missing, NonNull::as_ptr),
+                Ordering::Relaxed,
+            );
+        }
+        Some(slot.load(Ordering::Relaxed)).filter(|address| address.addr() != MISSING)
     }
 }

@@ -131,6 +131,16 @@ macro_rules! functions {
         /// # Safety
         /// Each has the contract that NVIDIA documents for it.
         impl $handle {
+            /// Looks up every function now, and not at its first call. A lookup takes the lock of the
+            /// system's loader, so do this first in code that may run while a library is being loaded.
+            #[inline]
+            pub fn look_up_all(self) {
+                for (slot, name) in [$(stringify!($name)),*].into_iter().enumerate() {
+                    // SAFETY: the slot is this name's, and the address is not used.
+                    let _ = unsafe { self.0.function::<*mut c_void>(slot, name) };
+                }
+            }
+
             $(
                 $(#[$doc])*
                 /// # Errors
