@@ -31,7 +31,7 @@ pub fn watch_for_forks() {
     unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
 }
 
-/// The locked machine. The guard is absent only inside [`Call::pause`].
+/// The locked machine. The guard is absent only inside [`Call::pause`] and [`Call::unlocked`].
 pub struct Call(Option<MutexGuard<'static, Machine>>);
 
 impl Call {
@@ -50,6 +50,16 @@ impl Call {
             .map(|guard| CHANGED.wait_timeout(guard, limit));
         self.0 = woken.map(|woken| woken.unwrap_or_else(PoisonError::into_inner).0);
         self.waiters -= 1;
+    }
+
+    /// Runs `work`, which may call the simulator again.
+    pub fn unlocked<R>(&mut self, work: impl FnOnce() -> R) -> R {
+        let function = self.function;
+        self.0 = None;
+        let result = work();
+        *self = Self::lock();
+        self.function = function;
+        result
     }
 
     /// Ends the pauses of other threads early.

@@ -11,9 +11,31 @@ use crate::{
     status::*,
 };
 
+/// Attributes of a memory pool.
+const RELEASE_THRESHOLD: u32 = 4;
+const RESERVED_NOW: u32 = 5;
+
 pub(super) fn copy(call: &mut Call, to: Side, from: Side, len: usize, mode: Mode) -> Status {
     // SAFETY: only exported functions call this, and their C callers vouch for host addresses.
     unsafe { call.copy(to, from, len, mode) }
+}
+
+/// A copy for which null is the thread's own default stream. With no stream at all, it blocks.
+fn copy_per_thread(
+    call: &mut Call,
+    to: Side,
+    from: Side,
+    len: usize,
+    stream: Option<Handle>,
+) -> Status {
+    const PER_THREAD: Handle = 2;
+    let named = stream.filter(|&stream| stream != 0).unwrap_or(PER_THREAD);
+    copy(call, to, from, len, Async(named))?;
+    if stream.is_none() {
+        let own = call.stream(PER_THREAD)?;
+        call.wait(&call.predecessors(own));
+    }
+    Ok(())
 }
 
 /// Writes one attribute at its own width, as zero where it has no value, and says if it had one.
@@ -80,16 +102,25 @@ exports! {
         require(c.capture_status(stream)? == 0, NOT_SUPPORTED)?;
         out.set_with(|| if len == 0 { Ok(0) } else { c.alloc_device(len) })
     }
-    // Pools of device memory are only names here, and pools of host memory are not supported.
+    // Pools of host memory are not supported.
     Init cuMemPoolCreate(c, out: Ptr<Handle>, properties: Ptr<u32>) {
         require(properties.at(2).get()? == 1, NOT_SUPPORTED)?;
-        out.set_with(|| Ok(c.new_handle()))
+        out.set_with(|| c.create_pool(properties.at(3).get()? as i32))
     }
-    Init cuMemPoolSetAttribute(_, _pool: Handle, _attribute: u32, _value: usize) { Ok(()) }
-    Init cuMemPoolDestroy(_, _pool: Handle) { Ok(()) }
-    Init cuMemAllocFromPoolAsync(c, out: Ptr<usize>, len: usize, _pool: Handle, stream: Handle) {
+    Init cuMemPoolSetAttribute(c, pool: Handle, attribute: u32, value: Ptr<usize>) {
+        if attribute == RELEASE_THRESHOLD {
+            c.pool(pool)?.threshold = value.get()?;
+        }
+        Ok(())
+    }
+    Init cuMemPoolGetAttribute(c, pool: Handle, attribute: u32, value: Ptr<usize>) {
+        require(attribute == RESERVED_NOW, NOT_SUPPORTED)?;
+        value.set(c.pool(pool)?.reserved)
+    }
+    Init cuMemPoolDestroy(c, pool: Handle) { c.destroy_pool(pool) }
+    Init cuMemAllocFromPoolAsync(c, out: Ptr<usize>, len: usize, pool: Handle, stream: Handle) {
         require(c.capture_status(stream)? == 0, NOT_SUPPORTED)?;
-        out.set_with(|| c.alloc_device(len))
+        out.set_with(|| c.alloc_from_pool(pool, len))
     }
     Init cuMemAllocManaged(c, out: Ptr<usize>, len: usize, flags: u32) {
         out.set_with(|| c.alloc_managed(len, flags))
@@ -131,6 +162,24 @@ exports! {
     }
     Init cuMemcpyDtoDAsync_v2(c, to: usize, from: usize, len: usize, stream: Handle) {
         copy(c, Device(to), Device(from), len, Async(stream))
+    }
+    Init cuMemcpy_ptds(c, to: usize, from: usize, len: usize) {
+        copy_per_thread(c, Either(to), Either(from), len, None)
+    }
+    Init cuMemcpyHtoD_v2_ptds(c, to: usize, from: usize, len: usize) {
+        copy_per_thread(c, Device(to), Host(from), len, None)
+    }
+    Init cuMemcpyDtoH_v2_ptds(c, to: usize, from: usize, len: usize) {
+        copy_per_thread(c, Host(to), Device(from), len, None)
+    }
+    Init cuMemcpyAsync_ptsz(c, to: usize, from: usize, len: usize, stream: Handle) {
+        copy_per_thread(c, Either(to), Either(from), len, Some(stream))
+    }
+    Init cuMemcpyHtoDAsync_v2_ptsz(c, to: usize, from: usize, len: usize, stream: Handle) {
+        copy_per_thread(c, Device(to), Host(from), len, Some(stream))
+    }
+    Init cuMemcpyDtoHAsync_v2_ptsz(c, to: usize, from: usize, len: usize, stream: Handle) {
+        copy_per_thread(c, Host(to), Device(from), len, Some(stream))
     }
     Init cuMemsetD8_v2(c, to: usize, value: u8, count: usize) {
         c.fill(to, &[value], count, Blocking)

@@ -17,6 +17,7 @@ macro_rules! exports {
 }
 
 mod device;
+mod lookup;
 mod memory;
 mod module;
 mod pieces;
@@ -28,6 +29,7 @@ use crate::status::*;
 pub fn names() -> impl Iterator<Item = &'static str> {
     let lists = [
         device::NAMES,
+        lookup::NAMES,
         memory::NAMES,
         module::NAMES,
         pieces::NAMES,

@@ -70,7 +70,8 @@ fn batch(c: &mut Call, pieces: &[[usize; 3]], stream: Handle) -> Status {
         for (at, written) in [(to, true), (from, false)] {
             let (host, kind) = c.locate(Either(at), len, written)?;
             // Users report a fault where a host address is not the device's address too.
-            if kind == Some(Kind::Registered) && host == at && !c.settings.host_pointer {
+            let is_pinned = matches!(kind, Some(Kind::Registered | Kind::Allocated));
+            if is_pinned && host == at && c.host_device_pointer(at, 0).is_ok_and(|it| it != at) {
                 c.kill_current(ILLEGAL_ADDRESS);
                 return Ok(());
             }
@@ -92,6 +93,10 @@ exports! {
         require(c.settings.driver >= 12_080, NOT_SUPPORTED)?;
         require(stream > 1 && count > 0 && attributes > 0, INVALID_VALUE)?;
         require((1..=3).contains(&access_order.get()?), INVALID_VALUE)?;
+        // The last word of the attributes has the flag that asks for the copy engines.
+        if c.settings.driver >= 13_010 && access_order.at(5).get()? & 1 == 0 {
+            c.faults.on_call("cuLaunchKernel");
+        }
         let piece = |i| Ok([to.at(i).get()?, from.at(i).get()?, sizes.at(i).get()?]);
         batch(c, &(0..count).map(piece).collect::<Status<Vec<_>>>()?, stream)
     }

@@ -1,6 +1,6 @@
 //! Runtime API: the driver's machinery behind an implicit context and a last error.
 
-use super::{Ptr, memory::copy};
+use super::{Ptr, lookup::in_front, memory::copy};
 use crate::{
     call::Call,
     model::{
@@ -33,6 +33,11 @@ fn current_device(c: &mut Call) -> i32 {
     gpu.map_or(c.thread().device, |gpu| gpu as i32)
 }
 
+fn alloc_host(c: &mut Call, out: Ptr<usize>, len: usize, flags: u32) -> Status {
+    in_front(c, "cuMemHostAlloc", [out.0 as usize, len, flags as usize])
+        .unwrap_or_else(|| out.set_with(|| c.alloc_host(len, flags)))
+}
+
 /// With unified addressing the runtime goes by the addresses, whatever direction it is told.
 fn copy_by_kind(c: &mut Call, to: usize, from: usize, len: usize, kind: u32, mode: Mode) -> Status {
     let (to, from) = match kind {
@@ -43,7 +48,12 @@ fn copy_by_kind(c: &mut Call, to: usize, from: usize, len: usize, kind: u32, mod
         3 => (Device(to), Device(from)),
         _ => return Err(INVALID_DIRECTION),
     };
-    copy(c, to, from, len, mode)
+    let passed_on = match (to, from, mode) {
+        (Either(to), Either(from), Blocking) => in_front(c, "cuMemcpy", [to, from, len]),
+        (Either(to), Either(from), Async(on)) => in_front(c, "cuMemcpyAsync", [to, from, len, on]),
+        _ => None,
+    };
+    passed_on.unwrap_or_else(|| copy(c, to, from, len, mode))
 }
 
 /// Writes a whole `cudaDeviceProp` of this runtime's size. Only the leading fields, which every
@@ -86,7 +96,8 @@ exports! {
     }
     Runtime cudaDeviceReset(c) {
         let device = current_device(c);
-        c.reset_primary(device)
+        in_front(c, "cuDevicePrimaryCtxReset_v2", [device as usize])
+            .unwrap_or_else(|| c.reset_primary(device))
     }
     Runtime cudaDeviceGetAttribute(c, value: Ptr<i32>, attribute: u32, device: i32) {
         value.set(c.attribute(attribute, device)?)
@@ -104,17 +115,23 @@ exports! {
     RuntimeContext cudaDeviceSynchronize(c) { c.synchronize_context() }
 
     RuntimeContext cudaHostAlloc(c, out: Ptr<usize>, len: usize, flags: u32) {
-        out.set_with(|| c.alloc_host(len, flags))
+        alloc_host(c, out, len, flags)
     }
-    RuntimeContext cudaMallocHost(c, out: Ptr<usize>, len: usize) {
-        out.set_with(|| c.alloc_host(len, 0))
+    RuntimeContext cudaMallocHost(c, out: Ptr<usize>, len: usize) { alloc_host(c, out, len, 0) }
+    RuntimeContext cudaFreeHost(c, at: usize) {
+        in_front(c, "cuMemFreeHost", [at]).unwrap_or_else(|| c.free_host(at))
     }
-    RuntimeContext cudaFreeHost(c, at: usize) { c.free_host(at) }
     RuntimeContext cudaHostRegister(c, at: usize, len: usize, flags: u32) {
-        c.register(at, len, flags)
+        in_front(c, "cuMemHostRegister_v2", [at, len, flags as usize])
+            .unwrap_or_else(|| c.register(at, len, flags))
     }
-    RuntimeContext cudaHostUnregister(c, at: usize) { c.unregister(at) }
-    RuntimeContext cudaHostGetFlags(c, flags: Ptr<u32>, at: usize) { flags.set(c.host_flags(at)?) }
+    RuntimeContext cudaHostUnregister(c, at: usize) {
+        in_front(c, "cuMemHostUnregister", [at]).unwrap_or_else(|| c.unregister(at))
+    }
+    RuntimeContext cudaHostGetFlags(c, flags: Ptr<u32>, at: usize) {
+        in_front(c, "cuMemHostGetFlags", [flags.0 as usize, at])
+            .unwrap_or_else(|| flags.set(c.host_flags(at)?))
+    }
     RuntimeContext cudaHostGetDevicePointer(c, out: Ptr<usize>, at: usize, flags: u32) {
         out.set(c.host_device_pointer(at, flags)?)
     }

@@ -18,7 +18,12 @@ exports! {
     }
     Init cuStreamGetCtx(c, stream: Handle, context: Ptr<Handle>) {
         let stream = c.stream(stream)?;
-        context.set(c.streams[&stream].context)
+        // A green context has a handle of its own, for which the stream's stands in here.
+        context.set(if c.settings.green { stream } else { c.streams[&stream].context })
+    }
+    Init cuStreamGetGreenCtx(c, stream: Handle, green: Ptr<Handle>) {
+        let stream = c.stream(stream)?;
+        green.set(if c.settings.green { stream } else { 0 })
     }
     Init cuStreamGetFlags(c, stream: Handle, flags: Ptr<u32>) {
         let stream = c.stream(stream)?;

@@ -149,8 +149,12 @@ impl Machine {
     }
 
     /// Ends a context's life and takes everything in it along.
-    fn tear_down(&mut self, handle: Handle) {
-        self.memory.forget_context(handle);
+    fn tear_down(&mut self, handle: Handle, leaks_reported: bool) {
+        // Memory from a pool belongs to the GPU. It still goes if it has been reported as a leak,
+        // or was a killed context's, since it would otherwise be reported in the next life.
+        let primary = self.gpus[self.contexts[&handle].gpu].primary;
+        let lasts = !leaks_reported && self.health(handle).is_ok();
+        self.memory.forget_context(handle, lasts.then_some(primary));
         self.streams.retain(|_, stream| stream.context != handle);
         self.events.retain(|_, event| event.context != handle);
         self.modules.retain(|_, context| *context != handle);
@@ -187,7 +191,7 @@ impl Call {
         if is_last(&self.contexts[&handle]) {
             let alive = self.alive_in(handle);
             self.abandoned.extend(alive);
-            self.tear_down(handle);
+            self.tear_down(handle, true);
         }
         if self.contexts[&handle].references == 0 {
             let message = format!("GPU {device}'s primary context was released but not retained");
@@ -202,7 +206,7 @@ impl Call {
     pub fn reset_primary(&mut self, device: i32) -> Status {
         let handle = self.gpu(device)?.primary;
         self.drain(handle);
-        self.tear_down(handle);
+        self.tear_down(handle, false);
         self.context(handle)?.flags = 0;
         Ok(())
     }
@@ -210,7 +214,7 @@ impl Call {
     pub fn destroy_context(&mut self, handle: Handle) -> Status {
         require(!self.context(handle)?.primary, INVALID_CONTEXT)?;
         self.drain(handle);
-        self.tear_down(handle);
+        self.tear_down(handle, false);
         self.contexts.remove(&handle);
         self.thread().stack.pop_if(|top| *top == handle);
         Ok(())
@@ -220,6 +224,7 @@ impl Call {
         let handle = self.current()?;
         self.ruin_captures(|stream, _| stream.context == handle, CAPTURE_UNSUPPORTED)?;
         self.wait(&self.tails(Some(handle)));
+        self.trim_pools();
         self.health(handle)
     }
 }

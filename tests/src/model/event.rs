@@ -138,6 +138,7 @@ impl Call {
             context, position, ..
         } = *self.observable_event(handle)?;
         self.wait(position.as_slice());
+        self.trim_pools();
         self.health(context)
     }
 }

@@ -13,8 +13,9 @@ use crate::{
 pub const PORTABLE: u32 = 1;
 pub const DEVICE_MAP: u32 = 2;
 /// For registration the same bit means I/O memory.
-const WRITE_COMBINED: u32 = 4;
+pub const WRITE_COMBINED: u32 = 4;
 pub const READ_ONLY: u32 = 8;
+const USES_HOST_PAGE_TABLES: u32 = 100;
 const GRAIN: usize = 512;
 const CONTEXT_COST: usize = 526 << 20;
 
@@ -37,6 +38,8 @@ pub struct Region {
     pub id: u64,
     /// A stream-ordered free is on its way.
     pub doomed: bool,
+    /// The memory pool that it came from.
+    pub pool: Option<Handle>,
 }
 
 impl Region {
@@ -169,11 +172,16 @@ impl Memory {
         }
     }
 
-    pub fn forget_context(&mut self, context: Handle) {
+    /// Removes a context's memory. What came from a pool passes to the `heir`, if there is one.
+    pub fn forget_context(&mut self, context: Handle, heir: Option<Handle>) {
+        let lasts = |region: &Region| heir.is_some() && region.pool.is_some() && !region.doomed;
+        let ours = self.regions.values_mut().filter(|it| it.context == context);
+        ours.filter(|it| lasts(it))
+            .for_each(|it| it.context = heir.unwrap_or(context));
         let owned = self
             .regions
             .values()
-            .filter(|region| region.context == context);
+            .filter(|region| region.context == context && !lasts(region));
         for start in owned.map(|region| region.start).collect::<Vec<_>>() {
             self.remove(start);
         }
@@ -204,7 +212,10 @@ impl Machine {
             .filter(|c| c.gpu == gpu && c.id.is_some())
             .count();
         let tables = (self.memory.total(true, here) >> 30) * BLOCK;
-        let used = contexts * CONTEXT_COST + tables + self.memory.total(false, here);
+        let used = contexts * CONTEXT_COST
+            + tables
+            + self.memory.total(false, here)
+            + self.idle_in_pools(gpu);
         self.settings.memory.saturating_sub(used)
     }
 
@@ -218,6 +229,7 @@ impl Machine {
             context,
             id,
             doomed: false,
+            pool: None,
         };
         let room = if region.is_host() {
             self.settings.pin_limit.saturating_sub(self.memory.pinned())
@@ -306,7 +318,15 @@ impl Machine {
             )?;
         }
         for map in os::mappings(start..end).ok_or(INVALID_VALUE)? {
-            require(map.readable && (map.writable || read_only), INVALID_VALUE)?;
+            // A GPU that uses the host's page tables pins nothing, and so takes any mapping.
+            let any = self.settings.attributes.get(&USES_HOST_PAGE_TABLES) == Some(&1);
+            require(
+                map.readable && (map.writable || read_only || any),
+                INVALID_VALUE,
+            )?;
+            if any {
+                continue;
+            }
             require(!(map.on_disk && map.shared && map.writable), INVALID_VALUE)?;
             if map.on_disk && !map.shared && !map.writable {
                 let message =
@@ -398,6 +418,7 @@ impl Call {
                 .collect::<Vec<_>>(),
         );
         self.memory.remove(start);
+        self.trim_pools();
         Ok(())
     }
 

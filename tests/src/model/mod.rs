@@ -7,6 +7,7 @@ mod device;
 mod event;
 mod memory;
 mod pointer;
+mod pool;
 mod queue;
 mod stream;
 mod work;
@@ -62,6 +63,7 @@ pub struct Machine {
     /// Each with its module.
     pub functions: BTreeMap<Handle, (Handle, Arc<Kernel>)>,
     pub graphs: BTreeSet<Handle>,
+    pools: BTreeMap<Handle, pool::Pool>,
     /// Held streams, once for each hold; `None` holds them all.
     holds: Vec<Option<Handle>>,
     writes: work::WriteLog,

@@ -8,7 +8,7 @@
 use super::{
     Handle, Machine,
     context::MAP_HOST,
-    memory::{DEVICE_MAP, Kind, PORTABLE, Region},
+    memory::{DEVICE_MAP, Kind, PORTABLE, Region, WRITE_COMBINED},
 };
 use crate::status::*;
 
@@ -50,12 +50,17 @@ impl Machine {
         let (settings, viewer) = (&self.settings, self.contexts.get(&context)?);
         let mapped =
             region.flags & DEVICE_MAP != 0 && (settings.uva || viewer.flags & MAP_HOST != 0);
+        let moves_combined = !settings.combined_pointer;
         match region.kind {
             _ if !self.knows(context, region) => None,
             Kind::Device => Some(device_memory(region.start)),
             Kind::Managed => Some(region.start),
             _ if !mapped => None,
-            Kind::Allocated if settings.uva => Some(region.start),
+            Kind::Allocated
+                if settings.uva && !(moves_combined && region.flags & WRITE_COMBINED != 0) =>
+            {
+                Some(region.start)
+            }
             Kind::Registered if settings.uva && settings.host_pointer => Some(region.start),
             Kind::Registered if !settings.contiguous => {
                 // The interpreter keeps the highest tags of one byte for itself, so this stays below.

@@ -121,6 +121,7 @@ impl Call {
         let handle = self.observable(handle)?;
         let context = self.streams[&handle].context;
         self.wait(&self.predecessors(handle));
+        self.trim_pools();
         self.health(context)
     }
 }
