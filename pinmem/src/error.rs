@@ -44,7 +44,7 @@ pub enum ErrorKind {
     AlreadyPinned,
     /// The stream is capturing a graph.
     Capturing,
-    /// The process was forked from one that had used CUDA.
+    /// The process was forked from one that had used CUDA, or its own fork has spoilt a registration.
     Forked,
     /// The context was reset, shut down or killed by a fault. No work on it still runs.
     ContextLost,

@@ -131,8 +131,9 @@ pub enum Method {
     /// `cudaHostAlloc`.
     #[doc(alias("cudaHostAlloc", "cudaMallocHost"))]
     Runtime,
-    /// The tuned path: a private mapping of huge pages, faulted in parallel on the GPU's NUMA
-    /// node, then registered once. `fork` does not copy it.
+    /// The tuned path: a mapping of huge pages, faulted in parallel on the GPU's NUMA node, then
+    /// registered once. Unless it is [shared](crate::AllocOptions::shared), a forked child does not
+    /// get it, and is stopped if it reads it.
     Pages,
 }
 

@@ -62,7 +62,7 @@
 //! | Kind | When |
 //! |---|---|
 //! | [`ContextLost`](ErrorKind::ContextLost) | The context was reset, shut down or ended by a fault |
-//! | [`Forked`](ErrorKind::Forked) | The process is a child, forked after CUDA had started |
+//! | [`Forked`](ErrorKind::Forked) | The process is a child, forked after CUDA had started, or its own fork has [spoilt a registration](#forks) |
 //! | [`Cuda`](ErrorKind::Cuda) | CUDA failed in a way that has no kind of its own |
 //!
 #![doc = include_str!("../assumptions.md")]
@@ -105,7 +105,7 @@ pub use interop::foreign::{ForeignDevice, ForeignHost};
 pub use memory::{
     AllocOptions, DeviceBuffer, DeviceSlice, DeviceSliceMut, Owner, PinProgress, PinnedBuffer,
     PinnedMemory, PointerInfo, RawRegistration, RegisterOptions, Registered, RegisteredReadOnly,
-    WriteCombinedBuffer, watch_pinning,
+    UnpinnedPages, WriteCombinedBuffer, watch_pinning,
 };
 pub use os::limits::MemoryLimits;
 #[cfg(feature = "pool")]

@@ -118,7 +118,7 @@ fn the_tuned_path_takes_pages_and_threads() {
 
             let flags = mapping_flags(host.as_ptr().addr());
             let has = |flag| flags.split(' ').any(|found| found == flag);
-            assert!(has("wf") || has("dc"), "a fork would copy it: {flags}");
+            assert!(has("dc"), "a fork would copy it: {flags}");
             assert!(pages != HugePages::Off || !has("hg"), "{flags}");
         }
     }

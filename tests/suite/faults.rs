@@ -8,6 +8,7 @@ mod decoys;
 mod drops;
 mod everything;
 mod fork;
+mod fork_memory;
 pub mod intercept;
 mod last_error;
 mod limits;
@@ -15,6 +16,7 @@ mod mapped_files;
 mod memory_check;
 mod os_calls;
 mod pages;
+mod shared_pages;
 mod statuses;
 mod steps;
 mod workloads;
@@ -52,7 +54,7 @@ fn expect_silence(command: &mut Command, last_words: &str) {
 }
 
 /// Says that this machine cannot run a case. It bypasses the harness, which would hide it.
-fn skip(why: &str) {
+pub fn skip(why: &str) {
     let test = thread::current();
     let _ = writeln!(io::stderr(), "SKIPPED {}: {why}", test.name().unwrap_or(""));
 }

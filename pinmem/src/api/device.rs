@@ -45,6 +45,8 @@ pub(crate) struct Description {
     pub name: String,
     pub numa_node: Option<u32>,
     pub capabilities: Capabilities,
+    /// Whether it reaches host memory through the CPU's page tables, as on Grace Hopper.
+    pub uses_host_page_tables: bool,
 }
 
 /// Starts `driver`, or the one that a search finds.
@@ -122,6 +124,9 @@ pub(super) fn describe(driver: Driver, handle: CUdevice) -> Result<Description> 
         name,
         numa_node,
         capabilities,
+        uses_host_page_tables: has(
+            Attribute::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES,
+        )?,
     })
 }
 

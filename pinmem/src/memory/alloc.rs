@@ -17,17 +17,11 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::flags::{AllocFlags, Api, HugePages, Method};
 use crate::os::limits::Demand;
-use crate::os::pages::{self, Pages};
-use crate::os::parallel;
 use crate::size::{MIB, bytes_of, try_collect};
 
 /// The tuned path gains by faulting huge pages, which have 2 MiB on x86-64. The driver packs smaller
 /// allocations into blocks that it shares between them, so those are left to it.
-const TUNED_FROM: usize = 2 * MIB;
-
-/// Memory in pieces is faulted this much at a time, in turns with registering, so that progress is
-/// even and a cancellation is prompt. The figure is a choice: it gives each thread long runs.
-const FAULT_STEP: usize = 1024 * MIB;
+pub(super) const TUNED_FROM: usize = 2 * MIB;
 
 const NEEDS_REGISTRATION: &str = "this GPU cannot register memory, which the tuned path needs; \
     leave the method, huge pages, NUMA node and pieces at their defaults";
@@ -49,12 +43,13 @@ const NEEDS_REGISTRATION: &str = "this GPU cannot register memory, which the tun
 #[must_use]
 pub struct AllocOptions {
     flags: Option<AllocFlags>,
-    method: Method,
-    huge_pages: Option<HugePages>,
-    numa_node: Option<u32>,
-    threads: Option<usize>,
-    piece: Option<usize>,
-    in_core_dumps: bool,
+    pub(super) method: Method,
+    pub(super) huge_pages: Option<HugePages>,
+    pub(super) numa_node: Option<u32>,
+    pub(super) threads: Option<usize>,
+    pub(super) piece: Option<usize>,
+    pub(super) shared: bool,
+    pub(super) in_core_dumps: bool,
     unchecked: bool,
 }
 
@@ -131,6 +126,26 @@ impl AllocOptions {
     /// ```
     pub fn in_pieces(mut self, bytes: usize) -> Self {
         self.piece = Some(bytes);
+        self
+    }
+
+    /// Whether forked children share the tuned path's memory with this process, as they do what CUDA
+    /// allocates. By default they [do not get it](crate#forks). For a process that is spawned, use
+    /// [`shared_file`](Self::shared_file).
+    ///
+    /// Shared pages take a little longer to pin, and several times as long before Linux 6.1, where
+    /// they cannot be huge. Even [in pieces](Self::in_pieces), they go back to the system all at once.
+    /// The processes must take turns with the memory, and so must the GPU.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let dataset = pinmem::AllocOptions::new().shared(true).copy_of(&device, &vec![7u8; 4 << 20])?;
+    /// assert_eq!(dataset[0], 7); // and so it is in a worker that is forked now
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn shared(mut self, shared: bool) -> Self {
+        self.shared = shared;
         self
     }
 
@@ -342,37 +357,15 @@ impl AllocOptions {
         data: Option<&[u8]>,
         flags: AllocFlags,
     ) -> Result<Region> {
-        // Hugetlb pages come from a pool that the limits leave out and that the kernel checks itself,
-        // so they need no admission.
-        let hugetlb = self.huge_pages == Some(HugePages::Hugetlb);
-        let checked = !self.unchecked && !hugetlb;
-        let admit = || Admission::new(bytes, || Demand::all_new(bytes));
-        let mut admission = checked.then(admit).transpose()?.unwrap_or_default();
         let api = match method {
             Method::Driver => Api::Driver,
             Method::Runtime => Api::Runtime,
             Method::Pages | Method::Auto => {
-                let pages = self.map_pages(device, bytes, align)?;
-                let state = if hugetlb {
-                    Fresh::Hugetlb
-                } else {
-                    Fresh::Untouched(&admission)
-                };
-                // A thread that launches kernels waits for a whole time slice if a faulting thread
-                // takes its core, which is longer than it waits for a piece. So cores are left free.
-                let half = || self.piece.map(|_| parallel::default_threads().div_ceil(2));
-                let threads = self.threads.or_else(half);
-                let (start, mut filled) = (pages.start(), 0);
-                let fill_to = |end: usize| {
-                    let from = filled;
-                    filled = end.next_multiple_of(FAULT_STEP).min(bytes);
-                    let data = data.map(|data| &data[from..filled]);
-                    // SAFETY: the pages are ours alone, and those not yet filled are zero.
-                    unsafe { fill(start.add(from), filled - from, state, data, threads) }
-                };
-                return Region::from_pages(device, pages, bytes, flags, self.piece, fill_to);
+                let pages = self.map_pages(device, bytes, align, self.sharing())?;
+                return self.pin_pages(device, pages, bytes, data, flags);
             }
         };
+        let mut admission = self.admit(bytes)?;
         admission.expect_one_call();
         let region = Region::allocate(device, api, bytes, align, flags)?;
         drop(admission);
@@ -381,7 +374,16 @@ impl AllocOptions {
         Ok(region)
     }
 
-    fn checked_flags(&self, device: &Device, kind: AllocFlags) -> Result<AllocFlags> {
+    pub(super) fn admit(&self, bytes: usize) -> Result<Admission> {
+        // Hugetlb pages come from a pool that the limits leave out and that the kernel checks itself,
+        // so they need no admission.
+        match self.unchecked || self.huge_pages == Some(HugePages::Hugetlb) {
+            true => Ok(Admission::default()),
+            false => Admission::new(bytes, || Demand::all_new(bytes)),
+        }
+    }
+
+    pub(super) fn checked_flags(&self, device: &Device, kind: AllocFlags) -> Result<AllocFlags> {
         let flags = usable_flags(device, self.flags)? | kind;
         if !AllocFlags::all().contains(flags) {
             return Err(Error::invalid(format!("unknown bits in {flags:?}")));
@@ -396,7 +398,12 @@ impl AllocOptions {
     }
 
     /// Resolves [`Method::Auto`], and refuses options that the method would ignore.
-    fn choose_method(&self, device: &Device, bytes: usize, flags: AllocFlags) -> Result<Method> {
+    pub(super) fn choose_method(
+        &self,
+        device: &Device,
+        bytes: usize,
+        flags: AllocFlags,
+    ) -> Result<Method> {
         if self.threads == Some(0) {
             return Err(Error::invalid("the thread count must be at least 1"));
         }
@@ -425,23 +432,6 @@ impl AllocOptions {
             _ if !can.registration => Err(Error::unsupported(NEEDS_REGISTRATION)),
             _ => Ok(Method::Pages),
         }
-    }
-
-    fn map_pages(&self, device: &Device, bytes: usize, align: usize) -> Result<Pages> {
-        let pages = Pages::map(bytes, align, self.huge_pages.unwrap_or_default())?;
-        if bytes >= TUNED_FROM && !self.in_core_dumps {
-            pages.exclude_from_dumps();
-        }
-        if let Some(node) = self.numa_node {
-            pages.prefer_node(node)?;
-        } else if let Some(node) = device.numa_node()
-            // A policy on the mapping would override one that the user gave the process.
-            && pages::has_default_numa_policy()
-        {
-            // Containers often forbid the call, and memory from any node works, so failure is ignored.
-            let _ = pages.prefer_node(node);
-        }
-        Ok(pages)
     }
 }
 

@@ -9,7 +9,8 @@ use crate::api::INVALID_VALUE;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::flags::RegisterFlags;
-use crate::os::maps::{self, Mapping};
+use crate::os::mappings;
+use crate::os::maps::Mapping;
 use crate::size::Size;
 
 const ALTERNATIVES: &str = "map it shared and read-only (memmap2's `Mmap::map`), \
@@ -22,11 +23,18 @@ pub(super) fn check_read_only(
     range: &Range<usize>,
     flags: RegisterFlags,
 ) -> Result<(RegisterFlags, Vec<Mapping>)> {
-    let mappings = maps::overlapping(range).map_err(|cause| {
+    let mappings = mappings::overlapping(range).map_err(|cause| {
         Error::io("read", cause).note(
             "/proc/self/maps is needed to rule out a mapping that hangs the driver; mount /proc",
         )
     })?;
+    // Such a GPU obeys the protection of the host's own pages, so it needs no flag for any memory.
+    if device.context.device.uses_host_page_tables {
+        return Ok((
+            flags - RegisterFlags::READ_ONLY,
+            mappings.unwrap_or_default(),
+        ));
+    }
     let supported = device.capabilities().read_only_registration;
     let flags = read_only_flags(mappings.as_deref(), supported, flags)?;
     Ok((flags, mappings.unwrap_or_default()))
@@ -130,7 +138,7 @@ pub(super) fn add_cause(
             "the range overlaps {overlap}; use it as it is, or release that first"
         ));
     }
-    let mappings = maps::overlapping(range).ok().flatten();
+    let mappings = mappings::overlapping(range).ok().flatten();
     match mappings.and_then(|mappings| mapping_problem(&mappings, range, flags)) {
         Some(cause) => error.note(cause),
         None => error,

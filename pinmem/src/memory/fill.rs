@@ -16,6 +16,8 @@ pub(super) enum Fresh<'a> {
     Dirty,
     /// Pages of our own, which are zero and not yet in RAM.
     Untouched(&'a Admission),
+    /// The same, but shared, so that they become huge only when they are collapsed.
+    ToCollapse(&'a Admission),
     /// The same, from the hugetlb pool.
     Hugetlb,
 }
@@ -41,6 +43,11 @@ pub(super) unsafe fn fill(
             let len = match state {
                 Fresh::Dirty => rest.len(),
                 Fresh::Untouched(admission) => admission.next_step(rest.len())?,
+                Fresh::ToCollapse(admission) => {
+                    let len = admission.next_step(rest.len())?;
+                    pages::collapse(&mut rest[..len]);
+                    len
+                }
                 Fresh::Hugetlb => pages::populate_hugetlb(rest).map(|()| rest.len())?,
             };
             write(
@@ -61,7 +68,7 @@ fn write(to: &mut [MaybeUninit<u8>], state: Fresh<'_>, data: Option<&[u8]>) {
             ptr::copy_nonoverlapping(data.as_ptr(), to.as_mut_ptr().cast(), data.len())
         },
         (None, Fresh::Dirty) => to.fill(MaybeUninit::new(0)),
-        (None, Fresh::Untouched(_)) => {
+        (None, Fresh::Untouched(_) | Fresh::ToCollapse(_)) => {
             for byte in to.iter_mut().step_by(pages::page_size()) {
                 // SAFETY: the pointer comes from an exclusive reference.
                 unsafe { byte.as_mut_ptr().write_volatile(0) }

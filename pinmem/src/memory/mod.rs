@@ -17,6 +17,8 @@ mod registration;
 pub(crate) mod shared;
 mod span;
 mod split;
+mod tuned;
+mod unpinned;
 mod write_combined;
 
 pub use alloc::AllocOptions;
@@ -38,4 +40,5 @@ pub use register::{RawRegistration, RegisterOptions};
 pub(crate) use registered::sealed::Stable;
 pub use registered::{Owner, Registered, RegisteredReadOnly};
 pub(crate) use span::Span;
+pub use unpinned::UnpinnedPages;
 pub use write_combined::WriteCombinedBuffer;

@@ -105,6 +105,7 @@ impl Current<'_> {
                 "this GPU cannot map host memory; copy it instead",
             ));
         }
+        pinned_ranges::check_not_parted(start, bytes)?;
         let range = start..start + bytes;
         if let Some(address) = self.mapped_as_one(&range)? {
             return Ok(address);

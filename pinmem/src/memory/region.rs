@@ -90,7 +90,7 @@ impl Region {
                 // SAFETY: `skip` is within the slack.
                 let region = Self::unpinned(device, unsafe { base.add(skip) }, flags);
                 let first = region.start.addr().get();
-                let _entry = Entry::new(first..first + bytes, Origin::Allocated(api));
+                let _entry = Entry::new(first..first + bytes, Origin::Allocated(api), None);
                 return Ok(region.owning(Backing::Allocated { api, base, _entry }));
             }
             // SAFETY: allocated just above and never used.
@@ -116,6 +116,7 @@ impl Region {
             bytes,
             flags: flags.for_registration(),
             piece,
+            forks: None,
         };
         let mut registration = Registration::new(request, Origin::Pages);
         // SAFETY: the region owns the pages, and unregisters before it unmaps.

@@ -16,7 +16,7 @@ use super::{alloc, explain, shared};
 use crate::device::Device;
 use crate::error::{Error, Rejected, Result};
 use crate::flags::{AllocFlags, Api, RegisterFlags};
-use crate::os::residency;
+use crate::os::{fork, mappings, residency};
 
 /// How to register existing memory. Registered memory copies as fast as allocated memory.
 ///
@@ -342,6 +342,13 @@ impl RegisterOptions {
                 "this GPU cannot register memory; copy it into a `PinnedBuffer` instead",
             ));
         }
+        // Memory that nobody writes, or that is shared with the child, stays on its pages.
+        let is_written = !flags.intersects(RegisterFlags::READ_ONLY | RegisterFlags::IO_MEMORY);
+        let is_shared = |range| {
+            let found = mappings::overlapping(range).ok().flatten();
+            found.is_some_and(|found| found.iter().all(|mapping| mapping.shared))
+        };
+        let can_part = is_written && fork::moves_pinned_pages() && !is_shared(&range);
         // Linux pins page cache only for reading, so only then are the mappings needed.
         let mut mappings = Vec::new();
         if flags.contains(RegisterFlags::READ_ONLY) {
@@ -365,6 +372,7 @@ impl RegisterOptions {
             bytes,
             flags,
             piece: self.piece,
+            forks: can_part.then(fork::harmful_forks),
         };
         // SAFETY: the caller's promise.
         unsafe { Region::register(device, request, &mappings, prepare, quiesce) }

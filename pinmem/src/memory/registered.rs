@@ -16,8 +16,8 @@ pub(super) mod sealed {
     pub trait Stable {}
 }
 
-/// A container whose elements can be registered: a `Vec`, a boxed slice or, with the `memmap2`
-/// feature, a mapping. This trait is sealed.
+/// A container whose elements can be registered: a `Vec`, a boxed slice,
+/// [`UnpinnedPages`](crate::UnpinnedPages) or, with the `memmap2` feature, a mapping. This trait is sealed.
 ///
 /// ```
 /// # cuda_sim::restart_on_simulator();

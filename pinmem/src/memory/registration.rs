@@ -31,6 +31,8 @@ pub(super) struct Request {
     pub flags: RegisterFlags,
     /// The size of a piece (not zero), or `None` to register the range at once.
     pub piece: Option<usize>,
+    /// If a fork can part the range from the GPU, how many such forks there have been so far.
+    pub forks: Option<usize>,
 }
 
 /// A range of which the first `pinned.len()` pieces are registered. One that is not in pieces has a
@@ -87,7 +89,7 @@ impl Registration {
                     .register(api, start.add(done), end - done, flags)
             }
             .map_err(|error| explain::add_size_cause(self.note_size(error, done), end - done))?;
-            let piece = Entry::new(first + done..first + end, self.origin);
+            let piece = Entry::new(first + done..first + end, self.origin, self.request.forks);
             self.pinned.push(piece);
             done = end;
         }

@@ -1,7 +1,6 @@
-//! What lies under a range of addresses, from `/proc/self/maps`.
+//! Parses the kernel's list of the process's mappings, `/proc/self/maps`.
 
 use std::ops::Range;
-use std::{fs, io};
 
 /// One mapping of the process.
 #[derive(Debug, Default, PartialEq)]
@@ -41,31 +40,13 @@ impl Mapping {
     }
 }
 
-/// The mappings that overlap `range`, in order. `None` on systems that do not list them.
-pub(crate) fn overlapping(range: &Range<usize>) -> io::Result<Option<Vec<Mapping>>> {
-    let listed = cfg!(target_os = "linux").then(|| read("/proc/self/maps", range));
-    listed.transpose()
-}
-
-/// The same with the figures of `smaps`, where the kernel has that file. It is slow, because the
-/// kernel walks all the page tables of the process.
-#[cfg(target_os = "linux")]
-pub(crate) fn overlapping_in_detail(range: &Range<usize>) -> Vec<Mapping> {
-    let detailed = read("/proc/self/smaps", range);
-    detailed
-        .or_else(|_| read("/proc/self/maps", range))
-        .unwrap_or_default()
-}
-
-fn read(listing: &str, range: &Range<usize>) -> io::Result<Vec<Mapping>> {
-    // File names need not be UTF-8.
-    let text = |path| fs::read(path).map(|text| String::from_utf8_lossy(&text).into_owned());
-    let mounts = text("/proc/self/mountinfo").unwrap_or_default();
-    Ok(parse(&text(listing)?, &mounts, range))
-}
-
-/// The mappings that overlap `wanted`, from the text of `maps` or `smaps` and of `mountinfo`.
-pub(crate) fn parse(maps: &str, mounts: &str, wanted: &Range<usize>) -> Vec<Mapping> {
+/// The mappings that overlap `wanted`, from the text of `maps` or `smaps` and of `mountinfo`, which
+/// few mappings need.
+pub(crate) fn parse<'a>(
+    maps: &str,
+    mounts: &dyn Fn() -> &'a str,
+    wanted: &Range<usize>,
+) -> Vec<Mapping> {
     let hex = |text| u64::from_str_radix(text, 16).ok();
     let mapping = |line| {
         let mut fields = str::splitn(line, 6, ' ');
@@ -85,7 +66,7 @@ pub(crate) fn parse(maps: &str, mounts: &str, wanted: &Range<usize>) -> Vec<Mapp
             shared: access.contains('s'),
             // Every file system in memory has major number zero, but so have overlayfs, btrfs and
             // NFS. Only the mount tells them apart.
-            on_disk: inode != 0 && !(major == 0 && in_memory(path, minor, mounts)),
+            on_disk: inode != 0 && !(major == 0 && in_memory(path, minor, mounts())),
             path: path.to_owned(),
             file: FileId {
                 device: major << 32 | minor,
@@ -152,7 +133,7 @@ mod tests {
 
     #[test]
     fn disk_files_are_told_from_memory() {
-        let found = parse(MAPS, MOUNTS, &(0x1fff..0x5001));
+        let found = parse(MAPS, &|| MOUNTS, &(0x1fff..0x5001));
         let files: Vec<_> = found
             .iter()
             .map(|m| m.on_disk.then_some(&*m.path))
@@ -176,7 +157,7 @@ mod tests {
             )
         };
         let smaps: String = MAPS.lines().enumerate().map(figures).collect();
-        let found = parse(&smaps, MOUNTS, &(0x3000..0x5000));
+        let found = parse(&smaps, &|| MOUNTS, &(0x3000..0x5000));
         let found: Vec<_> = found.iter().map(|m| [m.page_size, m.own_bytes]).collect();
         let expected = [[2, 22], [3, 13]].map(|kib| kib.map(|kib| Some(kib * 1024)));
         assert_eq!(found, expected);
@@ -184,7 +165,7 @@ mod tests {
 
     #[test]
     fn only_overlapping_mappings_are_returned() {
-        let found = parse(MAPS, MOUNTS, &(0x2000..0x3000));
+        let found = parse(MAPS, &|| MOUNTS, &(0x2000..0x3000));
         assert_eq!(found.len(), 1);
         assert_eq!(found[0].range, 0x2000..0x3000);
     }
@@ -193,11 +174,11 @@ mod tests {
     fn a_damaged_line_does_not_disturb_the_next() {
         let mut rng = fastrand::Rng::with_seed(2);
         let (first, rest) = MAPS.split_once('\n').unwrap();
-        let expected = parse(rest, MOUNTS, &(0..usize::MAX));
+        let expected = parse(rest, &|| MOUNTS, &(0..usize::MAX));
         for _ in 0..500 {
             let keep = |_: &char| rng.u8(..5) > 0;
             let damaged: String = first.chars().filter(keep).collect();
-            let found = parse(&format!("{damaged}\n{rest}"), MOUNTS, &(0..usize::MAX));
+            let found = parse(&format!("{damaged}\n{rest}"), &|| MOUNTS, &(0..usize::MAX));
             assert!(found.ends_with(&expected));
         }
     }

@@ -5,6 +5,7 @@ pub(crate) mod barrier;
 mod cgroup;
 pub(crate) mod fork;
 pub(crate) mod limits;
+pub(crate) mod mappings;
 pub(crate) mod maps;
 pub(crate) mod page_cache;
 #[cfg_attr(not(target_os = "linux"), path = "pages_portable.rs")]
@@ -13,6 +14,10 @@ pub(crate) mod parallel;
 pub(crate) mod pci;
 #[cfg(target_os = "linux")]
 pub(crate) mod residency;
+pub(crate) mod sharing;
+pub(crate) mod signals;
+#[cfg(target_os = "linux")]
+mod withheld;
 
 /// Elsewhere memory is committed when it is allocated, so pinning it takes no more.
 #[cfg(not(target_os = "linux"))]

@@ -1,20 +1,28 @@
-//! Private anonymous mappings on Linux.
+//! Mappings of our own on Linux, private or shared with other processes.
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::{fs, io};
+use std::{fs, fs::File, io};
 
+use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 pub(crate) use rustix::param::page_size;
+use rustix::process::{Resource, getrlimit};
 
 use super::cgroup::field;
 use super::parallel::HUGE_PAGE;
+use super::sharing::Sharing;
+use super::withheld;
 use crate::error::{Error, ErrorKind, Result};
 use crate::flags::HugePages;
-use crate::size::Size;
+use crate::size::{MIB, Size};
+
+const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+type Mapped = Result<Pages, Errno>;
 
 /// Zeroed memory of our own, unmapped on drop. No page is touched yet.
 pub(crate) struct Pages {
@@ -31,22 +39,20 @@ unsafe impl Sync for Pages {}
 
 impl Pages {
     /// Maps at least `bytes` (not zero, at most `isize::MAX`), aligned to `align`.
-    pub fn map(bytes: usize, align: usize, huge: HugePages) -> Result<Self> {
+    pub fn map(bytes: usize, align: usize, huge: HugePages, sharing: Sharing<'_>) -> Result<Self> {
         let (unit, align, flags) = match huge {
             HugePages::Off => (page_size(), align, MapFlags::empty()),
             HugePages::Transparent => (page_size(), align.max(HUGE_PAGE), MapFlags::empty()),
             HugePages::Hugetlb => (hugetlb_size(), align, MapFlags::HUGETLB),
         };
-        // The slack that alignment needs is never touched, so it costs address space only.
-        let len = bytes.next_multiple_of(unit) + align.saturating_sub(unit);
-        let (access, flags) = (
-            ProtFlags::READ | ProtFlags::WRITE,
-            flags | MapFlags::PRIVATE,
-        );
-        // SAFETY: a new anonymous mapping at an address of the kernel's choice aliases nothing.
-        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, flags) };
-        let base = base.map_err(|errno| {
-            let (error, size) = (Error::io("mmap", errno.into()), Size::of(len));
+        let bytes = bytes.next_multiple_of(unit);
+        let pages = match sharing {
+            Sharing::Private => Self::private(bytes, align, unit, flags),
+            Sharing::Forks => Self::shared(bytes, align, unit, flags, None),
+            Sharing::File(file) => Self::shared(bytes, align, unit, flags, Some(file)),
+        };
+        let pages = pages.map_err(|errno| {
+            let (error, size) = (Error::io("mmap", errno.into()), Size::of(bytes));
             match huge {
                 HugePages::Hugetlb => error.note(format_args!(
                     "the hugetlb pool needs {size} free: raise vm.nr_hugepages, \
@@ -55,20 +61,66 @@ impl Pages {
                 _ => error.note(format_args!("asked for {size}")),
             }
         })?;
-        let start = base.cast::<u8>().map_addr(|at| at.next_multiple_of(align));
-        let start = NonNull::new(start).expect("`mmap` never chooses address zero");
-        let pages = Self { base, len, start };
-        // `fork` copies pinned pages at once, which takes seconds, so the child must not get them.
-        // A hole in their place could be filled by the child's next mapping under a live slice, so
-        // they are wiped instead, except where hugetlb pages or an old kernel cannot be.
-        if huge == HugePages::Hugetlb || !pages.advise(Advice::LinuxWipeOnFork) {
-            pages.advise(Advice::LinuxDontFork);
-        }
         match huge {
             HugePages::Off => pages.advise(Advice::LinuxNoHugepage),
             HugePages::Transparent => pages.advise(Advice::LinuxHugepage),
-            HugePages::Hugetlb => true,
-        };
+            HugePages::Hugetlb => {}
+        }
+        Ok(pages)
+    }
+
+    /// A private mapping of `len` bytes, which must leave room to align its start.
+    fn aligned(len: usize, align: usize, access: ProtFlags, flags: MapFlags) -> Mapped {
+        // SAFETY: a new anonymous mapping at an address of the kernel's choice aliases nothing.
+        let base =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, flags | MapFlags::PRIVATE) }?;
+        let start = base.cast::<u8>().map_addr(|at| at.next_multiple_of(align));
+        let start = NonNull::new(start).expect("`mmap` never chooses address zero");
+        Ok(Self { base, len, start })
+    }
+
+    fn private(bytes: usize, align: usize, unit: usize, flags: MapFlags) -> Mapped {
+        // The slack that alignment needs is never touched, so it costs address space only.
+        let pages = Self::aligned(bytes + align.saturating_sub(unit), align, ACCESS, flags)?;
+        withheld::add(pages.base.addr(), pages.len);
+        pages.advise(Advice::LinuxDontFork);
+        Ok(pages)
+    }
+
+    /// A shared page can be huge only if its address and its offset are both aligned. So the address
+    /// is reserved first, and the memory is then mapped at the aligned start.
+    fn shared(
+        bytes: usize,
+        align: usize,
+        unit: usize,
+        flags: MapFlags,
+        file: Option<&File>,
+    ) -> Mapped {
+        let (align, flags) = (align.max(unit), flags | MapFlags::SHARED | MapFlags::FIXED);
+        let mut pages = Self::aligned(bytes + align, align, ProtFlags::empty(), MapFlags::empty())?;
+        // Threads that fault one shared mapping contend for its lock. On an H100 host, a mapping for
+        // each thread pinned small pages 2.2 times as fast. The cap of 128 spares `max_map_count`.
+        let part = (bytes / 128).max(32 * MIB);
+        let part = part.next_multiple_of(unit.max(HUGE_PAGE));
+        for offset in (0..bytes).step_by(part) {
+            let len = part.min(bytes - offset);
+            // SAFETY: the part lies within the range just reserved, which nothing uses yet.
+            unsafe {
+                let at = pages.start.add(offset).as_ptr().cast();
+                let mapped = match file {
+                    Some(file) => mm::mmap(at, len, ACCESS, flags, file, offset as u64),
+                    None => mm::mmap_anonymous(at, len, ACCESS, flags),
+                };
+                if let Err(errno) = mapped {
+                    // The kernel may have left a hole there, which another thread can have filled
+                    // by now. So only what lies before and after it is unmapped.
+                    let before = at.addr() - pages.base.addr();
+                    let _ = mm::munmap(at.byte_add(len), pages.len - before - len);
+                    pages.len = before;
+                    return Err(errno);
+                }
+            }
+        }
         Ok(pages)
     }
 
@@ -120,17 +172,59 @@ impl Pages {
         Err(error.advise(advice))
     }
 
-    /// Says whether the kernel took the advice. The memory works without, so a refusal is no error.
-    fn advise(&self, advice: Advice) -> bool {
+    /// The memory works without the advice, so a refusal is no error.
+    fn advise(&self, advice: Advice) {
         // SAFETY: the range is our own mapping, and no advice we give changes its contents here.
-        unsafe { mm::madvise(self.base, self.len, advice) }.is_ok()
+        let _ = unsafe { mm::madvise(self.base, self.len, advice) };
     }
 }
 
 impl Drop for Pages {
     fn drop(&mut self) {
+        withheld::remove(self.base.addr());
         // SAFETY: the mapping is ours, and its owner hands out no more references into it.
         let _ = unsafe { mm::munmap(self.base, self.len) };
+    }
+}
+
+/// A nameless file in memory, of at least `bytes`. Its size is sealed, since a process that cut it
+/// short would make every access in this one a `SIGBUS`.
+pub(crate) fn memory_file(bytes: usize, huge: HugePages) -> Result<File> {
+    let (unit, flags) = match huge {
+        HugePages::Hugetlb => (hugetlb_size(), MemfdFlags::HUGETLB),
+        _ => (page_size(), MemfdFlags::empty()),
+    };
+    let len = bytes.next_multiple_of(unit) as u64;
+    // Past this limit the kernel would end the process with `SIGXFSZ`.
+    if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&it| it < len) {
+        let (len, limit) = (Size(len), Size(limit));
+        return Err(Error::io("ftruncate", Errno::FBIG.into())
+            .note(format_args!("asked for {len}, and files may have {limit}"))
+            .advise("raise `ulimit -f`"));
+    }
+    let failed = |call| move |errno: Errno| Error::io(call, errno.into());
+    let flags = flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = rustix::fs::memfd_create("pinmem", flags).map_err(failed("memfd_create"))?;
+    rustix::fs::ftruncate(&file, len).map_err(failed("ftruncate"))?;
+    let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+    rustix::fs::fcntl_add_seals(&file, seals).map_err(failed("fcntl"))?;
+    Ok(file.into())
+}
+
+/// Gives huge pages to shared memory that is still zero, from the start of a huge page on.
+///
+/// Most systems fault shared memory in small pages, whatever the advice. From Linux 6.1 on it can be
+/// collapsed into a huge page all the same, once one small page of that is there.
+pub(crate) fn collapse(bytes: &mut [MaybeUninit<u8>]) {
+    /// The `libc` crate has this for glibc only.
+    const MADV_COLLAPSE: libc::c_int = 25;
+    for page in bytes.chunks_exact_mut(HUGE_PAGE) {
+        // SAFETY: the page is borrowed exclusively, and neither step changes its contents. After a
+        // refusal it is faulted in small pages.
+        unsafe {
+            page[0].as_mut_ptr().write_volatile(0);
+            libc::madvise(page.as_mut_ptr().cast(), HUGE_PAGE, MADV_COLLAPSE);
+        }
     }
 }
 
@@ -199,11 +293,10 @@ pub(crate) fn has_default_numa_policy() -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::size::MIB;
 
     #[test]
     fn a_mapping_is_aligned_and_untouched() {
-        let pages = Pages::map(3 * MIB, 8 * MIB, HugePages::Off).unwrap();
+        let pages = Pages::map(3 * MIB, 8 * MIB, HugePages::Off, Sharing::Private).unwrap();
         let start = pages.start().addr().get();
         assert_eq!(start % (8 * MIB), 0);
         assert_eq!(resident_bytes(&(start..start + 3 * MIB)), Some(0));

@@ -2,10 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{self, Layout};
+use std::fs::File;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::NonNull;
 
+use super::sharing::Sharing;
 use crate::error::{Error, ErrorKind, Result};
 use crate::flags::HugePages;
 use crate::size::Size;
@@ -23,7 +25,7 @@ unsafe impl Sync for Pages {}
 
 impl Pages {
     /// Allocates at least `bytes` (not zero), aligned to `align`.
-    pub fn map(bytes: usize, align: usize, huge: HugePages) -> Result<Self> {
+    pub fn map(bytes: usize, align: usize, huge: HugePages, _: Sharing<'_>) -> Result<Self> {
         if huge == HugePages::Hugetlb {
             return Err(Error::unsupported("hugetlb pages exist on Linux only"));
         }
@@ -74,6 +76,14 @@ pub(crate) fn page_size() -> usize {
 pub(crate) fn populate_hugetlb(_: &mut [MaybeUninit<u8>]) -> Result<()> {
     Err(Error::unsupported("hugetlb pages exist on Linux only"))
 }
+
+pub(crate) fn memory_file(_: usize, _: HugePages) -> Result<File> {
+    Err(Error::unsupported(
+        "pinned memory can be handed to another process on Linux only",
+    ))
+}
+
+pub(crate) fn collapse(_: &mut [MaybeUninit<u8>]) {}
 
 pub(crate) fn has_default_numa_policy() -> bool {
     true

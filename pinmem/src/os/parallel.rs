@@ -3,6 +3,7 @@
 use std::num::NonZero;
 use std::{mem, thread};
 
+use super::signals;
 use crate::error::Result;
 use crate::size::MIB;
 use crate::sync::{Mutex, lock};
@@ -54,7 +55,7 @@ pub(crate) fn for_each_run<B: Send>(
     thread::scope(|scope| {
         for _ in 1..threads {
             let builder = thread::Builder::new().name("pinmem-fault".into());
-            if builder.spawn_scoped(scope, drain).is_err() {
+            if signals::blocked_in(|| builder.spawn_scoped(scope, drain)).is_err() {
                 break;
             }
         }

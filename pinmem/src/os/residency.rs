@@ -12,8 +12,10 @@ use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::process::geteuid;
 
 use super::limits::Demand;
+use super::mappings;
 use super::maps::{self, Mapping};
 use super::pages::{self, Pages, page_size};
+use super::sharing::Sharing;
 use crate::flags::HugePages;
 
 /// What pinning `range` would take. A part that is not mapped, or of which the system tells
@@ -22,7 +24,7 @@ pub(crate) fn demand(range: &Range<usize>) -> Demand {
     let page = page_size();
     let range = range.start - range.start % page..range.end.saturating_add(page - 1) / page * page;
     let mut demand = Demand::default();
-    for mapping in maps::overlapping_in_detail(&range) {
+    for mapping in mappings::overlapping_in_detail(&range) {
         // Hugetlb pages come from a pool of their own, and a lack of them gives an error.
         if mapping.page_size.is_some_and(|size| size > page) {
             continue;
@@ -65,7 +67,7 @@ fn pinned_in_place(mapping: &Mapping, part: &Range<usize>) -> Option<usize> {
 }
 
 fn mincore_sees_absent_pages() -> bool {
-    Pages::map(1, 1, HugePages::Off).is_ok_and(|untouched| {
+    Pages::map(1, 1, HugePages::Off, Sharing::Private).is_ok_and(|untouched| {
         let start = untouched.start().addr().get();
         pages::resident_bytes(&(start..start + page_size())) == Some(0)
     })

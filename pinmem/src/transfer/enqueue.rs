@@ -13,6 +13,7 @@ use crate::api::Direction;
 #[cfg(feature = "batch")]
 use crate::batch::Batch;
 use crate::error::{BoxError, Error, ErrorKind, Rejected, Result};
+use crate::memory::pinned_ranges;
 use crate::memory::shared::{AccessKind, REGISTRY};
 
 /// A copy whose ends have been checked.
@@ -154,6 +155,7 @@ impl Submission<'_> {
             Direction::Download => (to.address, from.address),
         };
         let bytes = from.len * size_of::<S::Item>();
+        pinned_ranges::check_not_parted(host as usize, bytes)?;
         self.announce(from, bytes, AccessKind::Copy)?;
         Ok(Plan {
             direction,

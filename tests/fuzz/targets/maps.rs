@@ -18,12 +18,12 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (listing, mounts) = text.split_once('\0').unwrap_or((&text, ""));
 
     // Asking for a range must give what asking for everything gives there.
-    let mut expected = maps::parse(listing, mounts, &(0..usize::MAX));
+    let mut expected = maps::parse(listing, &|| mounts, &(0..usize::MAX));
     let middle = expected.get(expected.len() / 2);
     let start = middle.map_or(0, |mapping| mapping.range.start);
     let wanted = start..start.saturating_add(1 << 20);
     expected.retain(|mapping| mapping.range.start < wanted.end && wanted.start < mapping.range.end);
-    assert_eq!(maps::parse(listing, mounts, &wanted), expected);
+    assert_eq!(maps::parse(listing, &|| mounts, &wanted), expected);
 
     for file in listings::mapped_files(listing) {
         assert!(file.starts_with('/') && !file.contains('\n'));

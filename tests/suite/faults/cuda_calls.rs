@@ -53,6 +53,8 @@ fn takes_effect(call: &str) -> Option<bool> {
         "cuCtxPopCurrent_v2" => Some(false),
         // Without an answer, the last error is left alone.
         "cudaPeekAtLastError" => Some(false),
+        // The memory has been freed by then, and only the trim of its pool is left out.
+        "cuMemPoolGetAttribute" => Some(false),
         // It matters on the way in, and is tried again on the way out.
         "cuThreadExchangeStreamCaptureMode" => None,
         _ => Some(true),

@@ -14,7 +14,7 @@ use pinmem::{
 
 use super::{
     KIB, MIB,
-    everything::{Everything, LEN, finish_and_release},
+    everything::{Everything, finish_and_release},
     limit_time,
 };
 use crate::support::{Machine, in_subprocess, open, options, pattern, refused};
@@ -23,6 +23,13 @@ use crate::support::{Machine, in_subprocess, open, options, pattern, refused};
 /// simulator. The parent's value comes back.
 #[track_caller]
 fn forked<T>(machine: &Machine, value: T, child: impl FnOnce(T)) -> T {
+    let (value, status) = status_of_child(machine, value, child);
+    assert_eq!(status, 0, "the child's wait status; 14 means that it hung");
+    value
+}
+
+/// The same, but gives the child's wait status.
+pub fn status_of_child<T>(machine: &Machine, value: T, child: impl FnOnce(T)) -> (T, i32) {
     // SAFETY: the child uses only the allocator, which libc makes safe, and the library under test.
     let pid = unsafe { libc::fork() };
     assert!(pid >= 0, "fork failed");
@@ -39,8 +46,7 @@ fn forked<T>(machine: &Machine, value: T, child: impl FnOnce(T)) -> T {
     let mut status = 0;
     // SAFETY: the child is ours, and the out-pointer is valid.
     assert_eq!(unsafe { libc::waitpid(pid, &mut status, 0) }, pid);
-    assert_eq!(status, 0, "the child's wait status; 14 means that it hung");
-    value
+    (value, status)
 }
 
 #[track_caller]
@@ -107,11 +113,6 @@ fn the_child_is_refused_and_the_parent_is_unharmed() {
         all = forked(&machine, all, drop);
         all = forked(&machine, all, |all| try_every_call(&machine, all));
         all = forked(&machine, all, |all| all.transfer.detach());
-        all = forked(&machine, all, |all| {
-            for buffer in &all.buffers[2..] {
-                assert!(**buffer == vec![0; LEN][..], "tuned memory was copied");
-            }
-        });
         all.check();
         let (_, gpu) = all.transfer.wait().unwrap();
         assert!(gpu.to_vec().unwrap() == all.data);
@@ -133,7 +134,6 @@ fn a_child_neither_pins_nor_releases_pieces() {
         );
         both = forked(&machine, both, |(buffer, registered)| {
             let work = || {
-                assert!(buffer.iter().all(|&byte| byte == 0), "it was copied");
                 is_refused(new.zeroed::<u8>(device, 2 * MIB));
                 is_refused(existing.register(device, data.clone()));
                 is_refused(DeviceBuffer::from_slice(device, &buffer));

@@ -6,7 +6,7 @@ use std::{
     fs::File,
     io::Write,
     mem,
-    os::unix::ffi::OsStrExt,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
     ptr::null_mut,
 };
@@ -17,6 +17,7 @@ use pinmem::{
     Result,
 };
 
+use super::intercept::{self, Answer, intercepting};
 use super::{KIB, MIB, limit_time, skip};
 use crate::support::{Machine, Rig, in_subprocess, pattern, refused};
 
@@ -279,5 +280,63 @@ fn overlaps_and_holes_are_explained() {
                 &words,
             );
         }
+    });
+}
+
+#[test]
+fn a_gpu_that_uses_the_hosts_page_tables_takes_read_only_memory_without_the_flag() {
+    with_file(false, |_, file, data| {
+        let rig = Rig::simulated("attribute=100:1,register-read-only=0");
+        for shared in [true, false] {
+            let pinned = RegisteredReadOnly::new(&rig.device, read_only(file, shared)).unwrap();
+            assert!(
+                rig.is_pinned(pinned.as_ptr()) && rig.uploaded(&pinned).to_vec().unwrap() == data
+            );
+        }
+    });
+}
+
+#[test]
+fn registering_a_mapping_reads_no_list_of_all_the_others() {
+    if !intercept::is_possible() {
+        return;
+    }
+    with_file(false, |_, file, _| {
+        let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+        if release
+            .split('.')
+            .map_while(|part| part.parse::<u32>().ok())
+            .lt([6, 11])
+        {
+            return skip("Linux can be asked about one mapping only from 6.11 on");
+        }
+        // The simulator's own registration reads that list, so the call is made to fail before it.
+        let rig = Rig::simulated("fail=cuMemHostRegister:999");
+        let options = RegisterOptions::new().check_memory(false);
+        let maps = Vec::from_iter((0..500).map(|_| read_only(file, true)));
+        let mut reads = 0;
+        let count = |_, _| {
+            reads += 1;
+            Answer::Proceed
+        };
+        let register = |map| {
+            refused(
+                options.register_read_only(&rig.device, map),
+                ErrorKind::Cuda,
+                "Register",
+            )
+        };
+        intercepting(&[libc::SYS_read], count, || {
+            maps.into_iter().for_each(|map| drop(register(map)))
+        });
+        // One look at the mounts is enough for each, where the file system needs that.
+        let mounts = std::fs::read("/proc/self/mountinfo").unwrap().len();
+        let on_device = libc::major(file.metadata().unwrap().dev()) != 0;
+        let most = if on_device {
+            10
+        } else {
+            500 * (12 + mounts / 2048)
+        };
+        assert!(reads < most, "{reads} reads");
     });
 }

@@ -280,7 +280,7 @@ pub fn batches(on: &Bench<'_>) -> Result<()> {
     on.stream.download_blocking(from, &mut loading)?;
     on.fails(NOTHING);
     on.at_rest(on.stream.scope(|s| {
-        // By the kernel, twice, so that a second table is needed.
+        // By the kernel, twice, so that a table is used while it is in flight.
         let (front, back) = gpu.slice_mut(..256)?.split_at(128)?;
         s.upload(&host[..128], Pieces::blocks([front], 16, backwards(8)))?;
         s.upload(&host[..128], Pieces::blocks([back], 16, backwards(8)))?;

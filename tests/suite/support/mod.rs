@@ -2,6 +2,7 @@
 
 #[macro_use]
 mod calls;
+mod cost;
 mod data;
 mod library;
 mod machine;
@@ -12,10 +13,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use cost::{assert_linear, peak_memory_of};
 pub use data::{assert_same, file_of, pattern, wipe};
 pub use library::{KERNELS, Rig, check, open, options, refused};
 pub use machine::Machine;
-pub use process::{cli, in_subprocess, output, simulated_cli, subprocess};
+pub use process::{cli, in_subprocess, output, simulate, simulated_cli, subprocess};
 
 /// How long anything may take before it counts as hung. Generous, for valgrind's sake.
 const PATIENCE: Duration = Duration::from_secs(180);

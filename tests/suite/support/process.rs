@@ -15,7 +15,7 @@ use super::{PATIENCE, on_gpu};
 const CHILD: &str = "PINMEM_TEST_CHILD";
 
 /// Makes `Driver::load` and `Runtime::load` find the simulator in a child.
-fn simulate(command: &mut Command, settings: &str) {
+pub fn simulate(command: &mut Command, settings: &str) {
     let library = cuda_sim::library_path();
     command
         .env("CUDA_SYS_DRIVER_LIB", &library)
