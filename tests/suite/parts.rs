@@ -4,7 +4,7 @@ use std::thread;
 
 use pinmem::{DeviceBuffer, ErrorKind, PinnedBuffer, Pool};
 
-use crate::support::{Rig, assert_same, eventually, pattern, race_size, refused, wipe};
+use crate::support::{Rig, assert_same, pattern, race_size, refused, wipe};
 
 /// Runs the same random splits and joins on `$buffer` and on a list of ranges.
 macro_rules! splits_and_joins {
@@ -106,12 +106,12 @@ fn a_split_lease_returns_only_after_its_detached_part() {
         let (back, gpu) = rig.stream.upload(back, gpu).unwrap().split();
         back.detach();
         drop(front);
-        assert_eq!(pool.stats().requested, 8192);
+        assert_eq!(pool.stats().in_flight, 8192);
         pool.lease::<u8>(8192).unwrap().fill(0);
         gpu
     });
     assert_same(&gpu.wait().unwrap().to_vec().unwrap(), &data[4096..]);
-    eventually("the lease is back", || pool.stats().requested == 0);
+    assert_eq!((pool.stats().requested, pool.stats().in_flight), (0, 0));
 }
 
 #[test]

@@ -24,12 +24,14 @@ use crate::error::{Error, Rejected, Result};
 pub(crate) trait Keeper: Send + Sync {
     fn region(&self) -> &Region;
 
-    /// Gives the bytes up. The GPU has finished with them.
+    /// Gives the bytes up. The GPU has finished with them, but for the work that `keep_until` took on.
     fn release(self: Box<Self>);
 
-    /// Gives the bytes up once `event` is done. Only a pool can do that later by itself, so any
-    /// other keeper returns itself, and the caller releases it after the event.
-    fn park(self: Box<Self>, event: &Arc<RawEvent>) -> Option<Box<dyn Keeper>>;
+    /// Sees to it that the bytes are not reused before `event` is done, however early they are
+    /// released, and says whether it could. Only a pool can.
+    fn keep_until(&self, _event: &Arc<RawEvent>) -> bool {
+        false
+    }
 
     /// Its hold on the whole, if it keeps a part of a buffer that was split.
     fn as_share(&self) -> Option<&Share> {
@@ -43,10 +45,6 @@ impl Keeper for Region {
     }
 
     fn release(self: Box<Self>) {}
-
-    fn park(self: Box<Self>, _: &Arc<RawEvent>) -> Option<Box<dyn Keeper>> {
-        Some(self)
-    }
 }
 
 /// Pinned host memory that derefs to a slice.
@@ -224,6 +222,10 @@ impl<T: Pod> PinnedBuffer<T> {
     ) -> Self {
         let keeper = ManuallyDrop::new(keeper);
         Self { start, len, keeper }
+    }
+
+    pub(crate) fn keep_until(&self, event: &Arc<RawEvent>) -> bool {
+        self.keeper.keep_until(event)
     }
 
     pub(crate) fn into_keeper(self) -> Box<dyn Keeper> {

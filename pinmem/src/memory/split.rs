@@ -34,8 +34,11 @@ impl Keeper for Share {
 
     fn release(self: Box<Self>) {}
 
-    fn park(self: Box<Self>, _: &Arc<RawEvent>) -> Option<Box<dyn Keeper>> {
-        Some(self)
+    fn keep_until(&self, event: &Arc<RawEvent>) -> bool {
+        self.0
+            .0
+            .as_ref()
+            .is_some_and(|whole| whole.keep_until(event))
     }
 
     fn as_share(&self) -> Option<&Share> {
@@ -138,9 +141,6 @@ impl<T: Pod> PinnedBuffer<T> {
                 unreachable!("it is replaced at once")
             }
             fn release(self: Box<Self>) {}
-            fn park(self: Box<Self>, _: &Arc<RawEvent>) -> Option<Box<dyn Keeper>> {
-                None
-            }
         }
         let keeper = mem::replace(&mut *self.keeper, Box::new(Vacant));
         let share = Share(Arc::new(Whole(Some(keeper))));

@@ -90,6 +90,7 @@ impl Allocator {
             range,
             class: request.class,
             requested: request.bytes,
+            detached: Default::default(),
             next: None,
         })
     }

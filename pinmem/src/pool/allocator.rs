@@ -259,11 +259,7 @@ impl Allocator {
             let _ = agent.join();
         }
         for (fence, block) in all_parked {
-            match fence.wait() {
-                Ok(()) => block.release(),
-                // The GPU may still be using the block, so it and its slab must leak.
-                Err(_) => mem::forget(block),
-            }
+            block.release_after(&*fence);
         }
         self.trim();
     }
@@ -314,6 +310,15 @@ impl Block {
         let mut state = self.pool.lock();
         state.end_lease(self.requested);
         state.release(self.range.node);
+    }
+
+    /// Waits for `fence`, and returns the block.
+    pub fn release_after(self: Box<Self>, fence: &dyn Fence) {
+        match fence.wait() {
+            Ok(()) => self.release(),
+            // The GPU may still be using the block, so it and its slab must leak.
+            Err(_) => mem::forget(self),
+        }
     }
 
     /// Returns the block once `fence` is done. Hands it back if the pool has closed.

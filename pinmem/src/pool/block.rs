@@ -4,6 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use super::heap::Allocation;
+use super::parked::Fences;
 
 /// A piece of pinned memory, freed when the last reference drops.
 pub(super) type Slab = Arc<dyn Any + Send + Sync>;
@@ -17,6 +18,8 @@ pub(super) struct Block<P> {
     pub class: Option<usize>,
     /// The bytes that its lease asked for, or zero while it is not leased.
     pub requested: usize,
+    /// The detached work on its lease, for which it is to be parked when the lease ends.
+    pub detached: Fences,
     /// The next block in its bin, or `None` outside a cache.
     pub next: Option<Box<Self>>,
 }

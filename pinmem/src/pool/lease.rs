@@ -106,18 +106,27 @@ impl Keeper for Block {
             .expect("a pool's slabs are regions")
     }
 
-    fn release(self: Box<Self>) {
-        match fork::in_child() {
-            true => mem::forget(self),
-            false => Block::release(self),
+    fn release(mut self: Box<Self>) {
+        if fork::in_child() {
+            return mem::forget(self);
+        }
+        match self.detached.take() {
+            None => Block::release(self),
+            Some(fence) => park_or_wait(self, fence),
         }
     }
 
-    fn park(self: Box<Self>, event: &Arc<RawEvent>) -> Option<Box<dyn Keeper>> {
-        match fork::in_child() {
-            true => Some(self),
-            false => Block::park(self, event.clone()).map(|block| block as _),
-        }
+    fn keep_until(&self, event: &Arc<RawEvent>) -> bool {
+        let is_open = !fork::in_child() && !self.pool.lock().closed;
+        is_open.then(|| self.detached.add(event.clone())).is_some()
+    }
+}
+
+/// If the pool has closed since the work was detached, nobody would poll for the block.
+#[cold]
+fn park_or_wait(block: Box<Block>, fence: Arc<dyn Fence>) {
+    if let Some(block) = block.park(fence.clone()) {
+        block.release_after(&*fence);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::error::Result;
 
@@ -13,6 +13,58 @@ pub(super) trait Fence: Send + Sync {
     fn wait(&self) -> Result<()>;
     /// Its stream, and its place in that. The fences of one stream are done in order.
     fn position(&self) -> (u64, u64);
+}
+
+/// The work on one block: the latest fence of each stream. The parts of a split lease can be
+/// detached on several.
+#[derive(Default)]
+pub(super) struct Fences(Mutex<Vec<Arc<dyn Fence>>>);
+
+impl Fences {
+    /// A block that is leased for long may see any number of streams come and go. So from this many
+    /// on, those that are done are dropped. The value is a choice, which spares most blocks the polls.
+    const MANY: usize = 16;
+
+    pub fn add(&self, new: Arc<dyn Fence>) {
+        let mut fences = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (stream, order) = new.position();
+        match fences.iter_mut().find(|old| old.position().0 == stream) {
+            Some(old) if old.position().1 < order => *old = new,
+            Some(_) => {}
+            None => {
+                if fences.len() >= Self::MANY && fences.len().is_power_of_two() {
+                    fences.retain(|old| !old.poll().unwrap_or(false));
+                }
+                fences.push(new);
+            }
+        }
+    }
+
+    /// Takes them all as one fence, if there are any.
+    #[inline]
+    pub fn take(&mut self) -> Option<Arc<dyn Fence>> {
+        let fences = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
+        match fences.len() {
+            0 | 1 => fences.pop(),
+            _ => Some(Arc::new(mem::take(fences))),
+        }
+    }
+}
+
+impl Fence for Vec<Arc<dyn Fence>> {
+    fn poll(&self) -> Result<bool> {
+        self.iter()
+            .try_fold(true, |done, it| Ok(done && it.poll()?))
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.iter().try_for_each(|fence| fence.wait())
+    }
+
+    /// It ends in no order with any other, so it counts as a stream. Real ones have small numbers.
+    fn position(&self) -> (u64, u64) {
+        (1 << 63 | self.as_ptr().addr() as u64, 0)
+    }
 }
 
 /// Fences are polled outside the lock, while blocks come and go. This finds a block again.

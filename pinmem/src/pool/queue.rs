@@ -1,6 +1,6 @@
 //! The threads and tasks that wait for a block, in the order in which they came.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::mem;
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -29,7 +29,7 @@ pub(super) struct Waiter {
 
 #[derive(Default)]
 pub(super) struct Queue {
-    waiters: VecDeque<(Waiter, Waker)>,
+    waiters: BTreeMap<Ticket, (Waiter, Waker)>,
     last_ticket: Ticket,
     /// What waiters that have left the queue are yet to collect.
     outcomes: BTreeMap<Ticket, Outcome>,
@@ -53,12 +53,14 @@ impl Queue {
             is_task,
             blocked_since: None,
         };
-        self.waiters.push_back((waiter, waker));
+        self.waiters.insert(waiter.ticket, (waiter, waker));
         waiter.ticket
     }
 
     pub fn first(&self) -> Option<Waiter> {
-        self.waiters.front().map(|(waiter, _)| *waiter)
+        self.waiters
+            .first_key_value()
+            .map(|(_, (waiter, _))| *waiter)
     }
 
     pub fn is_first(&self, ticket: Ticket) -> bool {
@@ -68,7 +70,12 @@ impl Queue {
     /// Has the first waiter ask for less, if it has bytes to spare and has been blocked for
     /// `patience`. Says whether it did.
     pub fn cut_spare_of_first(&mut self, patience: Duration) -> bool {
-        let Some((first, _)) = self.waiters.front_mut().filter(|it| it.0.request.spare > 0) else {
+        let Some((first, _)) = self
+            .waiters
+            .values_mut()
+            .next()
+            .filter(|it| it.0.request.spare > 0)
+        else {
             return false;
         };
         let is_due = first
@@ -82,16 +89,10 @@ impl Queue {
         is_due
     }
 
-    fn position(&self, ticket: Ticket) -> Option<usize> {
-        let waiters = &self.waiters;
-        (waiters.binary_search_by_key(&ticket, |(waiter, _)| waiter.ticket)).ok()
-    }
-
     /// Takes a waiter out, if it still waits. Its waker must be dropped outside the pool's lock.
     pub fn leave(&mut self, ticket: Ticket) -> Option<Waker> {
-        let index = self.position(ticket)?;
-        self.has_news |= index == 0;
-        self.waiters.remove(index).map(|(_, waker)| waker)
+        self.has_news |= self.is_first(ticket);
+        self.waiters.remove(&ticket).map(|(_, waker)| waker)
     }
 
     /// Ends a wait. A range is only ever offered to a ticket that still waits, so none is lost.
@@ -110,7 +111,7 @@ impl Queue {
     #[inline]
     pub fn take_wakers(&mut self) -> Vec<Waker> {
         if mem::take(&mut self.has_news) {
-            self.to_wake.extend(match self.waiters.front() {
+            self.to_wake.extend(match self.waiters.values().next() {
                 Some((first, _)) if first.is_task => self.agent.clone(),
                 first => first.map(|(_, waker)| waker.clone()),
             });
@@ -122,13 +123,13 @@ impl Queue {
 #[cfg(any(test, feature = "async"))]
 impl Queue {
     pub fn has_tasks(&self) -> bool {
-        self.waiters.iter().any(|(waiter, _)| waiter.is_task)
+        self.waiters.values().any(|(waiter, _)| waiter.is_task)
     }
 
     /// Exchanges a waiter's waker for `waker`, if it still waits.
     pub fn swap_waker(&mut self, ticket: Ticket, waker: &mut Waker) {
-        if let Some(index) = self.position(ticket) {
-            mem::swap(&mut self.waiters[index].1, waker);
+        if let Some((_, theirs)) = self.waiters.get_mut(&ticket) {
+            mem::swap(theirs, waker);
         }
     }
 }

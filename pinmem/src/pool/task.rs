@@ -85,7 +85,9 @@ fn start_agent(allocator: &Arc<Allocator>, state: &mut Locked<'_>) -> Result<()>
         let (allocator, signal) = (allocator.clone(), Arc::<Signal>::default());
         let waker = Waker::from(signal.clone());
         let builder = Builder::new().name("pinmem-pool".into());
-        let thread = builder.spawn(move || run_agent(&allocator, &signal));
+        let thread = crate::os::signals::blocked_in(|| {
+            builder.spawn(move || run_agent(&allocator, &signal))
+        });
         let thread = thread.map_err(|cause| Error::io("starting the pool's thread", cause))?;
         (state.queue.agent, state.agent_thread) = (Some(waker), Some(thread));
     }

@@ -4,8 +4,8 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::{fmt, ptr};
 
+use super::Endpoint;
 use super::endpoint::sealed::{After, Sealed, Side, Submission};
-use super::{Endpoint, watcher};
 use crate::error::Result;
 use crate::memory::shared::AccessKind;
 
@@ -42,10 +42,11 @@ pub trait Buffers: Sealed + Sized {
     #[doc(hidden)]
     fn into_output(self, submission: &Submission<'_>) -> Self::Output;
 
+    /// Drops the endpoints whose pools will wait for the event, and leaves the rest with `after`.
     #[doc(hidden)]
-    fn park_all(self, after: &After<'_>)
+    fn park_all(self, after: &mut After<'_>)
     where
-        Self: Send + 'static;
+        Self: 'static;
 }
 
 impl<E: Endpoint> Buffers for E {
@@ -74,11 +75,13 @@ impl<E: Endpoint> Buffers for E {
         self.into_ready(submission)
     }
 
-    fn park_all(self, after: &After<'_>)
+    fn park_all(mut self, after: &mut After<'_>)
     where
-        Self: Send + 'static,
+        Self: 'static,
     {
-        self.park(after);
+        if !self.keep_until(after) {
+            after.held.push(Box::new(self));
+        }
     }
 }
 
@@ -100,12 +103,11 @@ impl<B: Buffers> Buffers for Vec<B> {
         self.into_iter().map(output).collect()
     }
 
-    /// There may be thousands, so they wait for their event together.
-    fn park_all(self, after: &After<'_>)
+    fn park_all(self, after: &mut After<'_>)
     where
-        Self: Send + 'static,
+        Self: 'static,
     {
-        watcher::release_after(after.0, self);
+        self.into_iter().for_each(|buffers| buffers.park_all(after));
     }
 }
 
@@ -125,9 +127,9 @@ macro_rules! tuples {
                 ($(self.$index.into_output(submission),)+)
             }
 
-            fn park_all(self, after: &After<'_>)
+            fn park_all(self, after: &mut After<'_>)
             where
-                Self: Send + 'static,
+                Self: 'static,
             {
                 $(self.$index.park_all(after);)+
             }

@@ -12,6 +12,7 @@ use crate::error::Result;
 /// and keeps their hidden methods from being called.
 #[allow(missing_debug_implementations)]
 pub(crate) mod sealed {
+    use std::any::Any;
     use std::cell::{Cell, RefCell};
 
     use super::{Current, Event, Stream};
@@ -31,7 +32,11 @@ pub(crate) mod sealed {
     }
 
     /// The event after which something is to be released.
-    pub struct After<'a>(pub(crate) &'a Event);
+    pub struct After<'a> {
+        pub(crate) event: &'a Event,
+        /// What a background thread is to drop then.
+        pub(crate) held: Vec<Box<dyn Any>>,
+    }
 
     pub trait Side {
         const HOST: bool;
@@ -146,13 +151,10 @@ pub trait Endpoint: Sealed + Sized {
     #[doc(hidden)]
     fn into_ready(self, submission: &Submission<'_>) -> Self::Ready;
 
-    /// Drops it once the event is done, without blocking.
+    /// Whether it may be dropped now, because its pool has taken on waiting for the event.
     #[doc(hidden)]
-    fn park(self, after: &After<'_>)
-    where
-        Self: Send + 'static,
-    {
-        super::watcher::release_after(after.0, self);
+    fn keep_until(&mut self, _: &After<'_>) -> bool {
+        false
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::{fmt, mem};
 
-use super::endpoint::sealed::{After, Sealed, Span, Submission};
-use super::{Buffers, Endpoint, Event};
+use super::endpoint::sealed::{Sealed, Span, Submission};
+use super::{Buffers, Endpoint, Event, watcher};
 #[cfg(feature = "batch")]
 use crate::batch::Layout;
 use crate::error::Result;
@@ -98,8 +98,9 @@ impl<B> Transfer<B> {
         &self.event
     }
 
-    /// Lets go without blocking. The buffers are released once the work is done: a lease by its
-    /// pool, and anything else by a background thread.
+    /// Lets go without blocking. The buffers are released once the work is done. A lease or a part of
+    /// one is left to its pool, which can reuse it from that moment. Anything else, such as an `Arc`
+    /// that has other clones, is dropped by a background thread a little later.
     ///
     /// ```
     /// # cuda_sim::restart_on_simulator();
@@ -117,7 +118,7 @@ impl<B> Transfer<B> {
         B: Buffers + Send + 'static,
     {
         let (buffers, event) = self.into_parts();
-        buffers.park_all(&After(&event));
+        watcher::release_after(&event, buffers);
     }
 
     /// Ends the transfer, given the outcome of waiting for its event.

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use super::Endpoint;
 use super::endpoint::endpoint_types;
 use super::endpoint::sealed::{After, Gpu, Host, ReadOnly, Sealed, Span, Submission, Writable};
-use super::{Endpoint, watcher};
 #[cfg(feature = "batch")]
 use crate::batch::Layout;
 use crate::error::{Error, Result};
@@ -34,10 +34,8 @@ impl<T: Pod> Endpoint for PinnedBuffer<T> {
         pinned(self, self.len(), submission)
     }
 
-    fn park(self, after: &After<'_>) {
-        if let Some(keeper) = self.into_keeper().park(&after.0.raw) {
-            watcher::after(after.0, keeper, |keeper| keeper.release());
-        }
+    fn keep_until(&mut self, after: &After<'_>) -> bool {
+        PinnedBuffer::keep_until(self, &after.event.raw)
     }
 }
 
@@ -141,7 +139,7 @@ macro_rules! plain {
 plain! { [T]; Vec<T>; Box<[T]>; const N, [T; N]; }
 
 macro_rules! shared_pointer {
-    ($($pointer:ty),*) => {$(
+    ($($pointer:ty { $($more:tt)* })*) => {$(
         impl<E: Endpoint> Sealed for $pointer {}
         impl<E: Endpoint> Endpoint for $pointer {
             endpoint_types!(E::Item, E::Side, ReadOnly);
@@ -149,6 +147,8 @@ macro_rules! shared_pointer {
             fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
                 E::locate(self, submission)
             }
+
+            $($more)*
 
             #[cfg(feature = "batch")]
             const IN_PIECES: bool = E::IN_PIECES;
@@ -161,7 +161,15 @@ macro_rules! shared_pointer {
     )*};
 }
 
-shared_pointer!(&E, Arc<E>);
+shared_pointer! {
+    &E {}
+    Arc<E> {
+        /// While another clone exists ours must too, or `Arc::get_mut` on that one would succeed.
+        fn keep_until(&mut self, after: &After<'_>) -> bool {
+            Arc::get_mut(self).is_some_and(|only| only.keep_until(after))
+        }
+    }
+}
 
 impl<E: Endpoint> Sealed for &mut E {}
 impl<E: Endpoint> Endpoint for &mut E {

@@ -4,13 +4,15 @@
 //! host callbacks stall their stream and are never called after a context error. The events of a
 //! stream are done in order, so only the first of each stream is polled, however many wait behind it.
 
+use std::any::Any;
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::PoisonError;
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use super::Event;
+use super::endpoint::sealed::After;
+use super::{Buffers, Event};
 use crate::error::Result;
 use crate::os::fork;
 use crate::sync::{Condvar, Mutex, lock};
@@ -62,7 +64,9 @@ impl Watcher {
         if !fork::in_child() {
             let mut inbox = lock(&self.inbox);
             let builder = || thread::Builder::new().name(self.name.into());
-            if inbox.is_some() || builder().spawn(|| self.run()).is_ok() {
+            if inbox.is_some()
+                || crate::os::signals::blocked_in(|| builder().spawn(|| self.run())).is_ok()
+            {
                 inbox.get_or_insert_default().push((event.clone(), action));
                 return self.arrived.notify_one();
             }
@@ -138,16 +142,28 @@ impl Queue {
             };
             let (_, action) = first.remove();
             self.since = now;
-            // An action runs the user's waker or drop code. A panic there would end the thread and
-            // lose the other actions, and dropping its payload can panic again, so that is leaked.
-            mem::forget(catch_unwind(AssertUnwindSafe(|| action(outcome))));
+            survive(|| action(outcome));
         }
     }
 }
 
-/// Drops `value` once `event` is done.
-pub(super) fn release_after<T: Send + 'static>(event: &Event, value: T) {
-    after(event, value, drop);
+/// Lets go of `buffers` once `event` is done. Leases are left to their pools. There may be thousands
+/// of others, so they wait for the event together.
+#[allow(unsafe_code)]
+pub(super) fn release_after<B: Buffers + Send + 'static>(event: &Event, buffers: B) {
+    struct Held(Vec<Box<dyn Any>>);
+    // SAFETY: it holds elements of `B`'s tuples and `Vec`s, which are `Send` only if those are.
+    unsafe impl Send for Held {}
+
+    let mut sorted = After {
+        event,
+        held: Vec::new(),
+    };
+    buffers.park_all(&mut sorted);
+    if !sorted.held.is_empty() {
+        let release = |held: Held| held.0.into_iter().for_each(|it| survive(|| drop(it)));
+        after(event, Held(sorted.held), release);
+    }
 }
 
 /// Passes `value` to `release` once `event` is done. If waiting fails, it is leaked.
@@ -158,4 +174,10 @@ pub(super) fn after<T: Send + 'static>(event: &Event, value: T, release: fn(T)) 
         Err(_) => mem::forget(value),
     };
     RELEASER.watch(event, Box::new(action));
+}
+
+/// Runs the user's waker or drop code. A panic there would end the thread and lose the other
+/// actions, and dropping its payload can panic again, so that is leaked.
+fn survive(user_code: impl FnOnce()) {
+    mem::forget(catch_unwind(AssertUnwindSafe(user_code)));
 }
