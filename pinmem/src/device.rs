@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use cuda_sys::driver::CUcontext;
 use cuda_sys::{Driver, Runtime};
@@ -132,6 +133,32 @@ impl Device {
     /// How threads wait for its work.
     pub fn wait_mode(&self) -> WaitMode {
         self.context.wait_mode()
+    }
+
+    /// Has calls on this handle and its clones return their error in place of
+    /// [the one abort](crate#the-one-abort). It is for code that runs inside another's program, and
+    /// must never end it.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// let device = Device::new(0)?;
+    /// // SAFETY: after an error, the only buffer that was in use is leaked.
+    /// unsafe { device.never_abort() };
+    /// let mut gpu = DeviceBuffer::<u8>::zeroed(&device, 1)?;
+    /// if Stream::new(&device)?.upload_blocking(&[1], &mut gpu).is_err() {
+    ///     std::mem::forget(gpu);
+    /// }
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Safety
+    /// After an error or a panic from a call that lists that abort, the GPU may still be using all
+    /// that the call was given, a stager's ring included. The caller neither uses nor frees any of
+    /// it while the context lives.
+    #[allow(unsafe_code)]
+    pub unsafe fn never_abort(&self) {
+        self.context.never_aborts.store(true, Ordering::Relaxed);
     }
 
     /// The driver library, for calls of your own.

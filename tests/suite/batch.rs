@@ -3,6 +3,7 @@
 mod foreign;
 mod races;
 mod rows;
+mod tables;
 
 use std::ops::Range;
 
@@ -178,16 +179,23 @@ fn the_method_suits_the_pieces_and_the_machine() {
     assert_eq!(on(&rig, 1024, 50), [1, 0, 0]);
     assert_eq!(on(&rig, 16, 2500), [2, 0, 0]);
     assert_eq!(rig.sim().calls("cuModuleLoadData"), 1);
-    assert_eq!(upload_blocks(&rig, &rig.stream, 1024, 50, true), [0, 1, 0]);
+    assert_eq!(upload_blocks(&rig, &rig.stream, 1024, 50, true), [0, 2, 0]);
     let legacy = legacy_stream(&rig);
     assert_eq!(upload_blocks(&rig, &legacy, 1024, 50, true), [0, 0, 50]);
 
-    assert_eq!(on(&Rig::simulated("mapping=0"), 1024, 50), [0, 1, 0]);
+    assert_eq!(on(&Rig::simulated("mapping=0"), 1024, 50), [0, 2, 0]);
     assert_eq!(on(&Rig::simulated("driver=12.7"), 1 << 20, 3), [0, 1, 3]);
     assert_eq!(on(&Rig::simulated("host-pointer=0"), 1 << 20, 3), [0, 0, 3]);
     let rig = Rig::simulated("fail=cuModuleLoadData:218");
-    assert_eq!([(); 2].map(|()| on(&rig, 1024, 50)), [[0, 1, 0]; 2]);
+    assert_eq!([(); 2].map(|()| on(&rig, 1024, 50)), [[0, 2, 0]; 2]);
     assert_eq!(rig.sim().calls("cuModuleLoadData"), 1);
+}
+
+#[test]
+fn batch_calls_are_short_and_ask_for_the_copy_engines() {
+    // This driver counts a batch call that does not ask as a kernel launch.
+    let rig = Rig::simulated("driver=13.1");
+    assert_eq!(upload_blocks(&rig, &rig.stream, 64, 320, true), [0, 10, 0]);
 }
 
 #[test]
@@ -386,19 +394,6 @@ fn no_pieces_and_no_bytes_are_fine() {
 }
 
 #[test]
-fn tables_are_reused_once_their_launch_has_ended() {
-    let rig = Rig::simulated("");
-    let (host, mut gpu) = (rig.host::<u8>(64), rig.gpu::<u8>(64));
-    let allocations = || rig.sim().calls("cuMemAlloc_v2");
-    let before = allocations();
-    for _ in 0..10 {
-        let backwards = Pieces::blocks([&mut gpu], 4, (0..16).rev());
-        rig.stream.upload_blocking(&host, backwards).unwrap();
-    }
-    assert_eq!(allocations(), before + 1);
-}
-
-#[test]
 fn a_count_of_pieces_that_has_wrapped_is_refused() {
     let rig = Rig::new();
     let (host, mut gpu) = (rig.host::<u8>(8), rig.gpu::<u8>(8));
@@ -418,18 +413,5 @@ fn a_count_of_pieces_that_has_wrapped_is_refused() {
         too_many(rig.stream.upload_blocking(buffers, &mut gpu));
         let told_late = Pieces::blocks([&mut gpu], 1, [count].into_iter().flat_map(|n| 0..n));
         too_many(rig.stream.upload_blocking(&host, told_late));
-    }
-}
-
-#[test]
-fn a_gpu_with_no_room_for_a_table_still_takes_batches() {
-    for settings in ["", "uva=0"] {
-        let (rig, data) = (Rig::simulated(settings), pattern(64, 7));
-        let (host, mut gpu) = (rig.pinned(&data), rig.gpu::<u8>(64));
-        rig.sim().set("fail=cuMemAlloc:2");
-        let backwards = Pieces::blocks([&mut gpu], 1, (0..64).rev());
-        rig.stream.upload_blocking(&host, backwards).unwrap();
-        assert!(gpu.to_vec().unwrap().iter().rev().eq(&data));
-        assert_eq!(rig.sim().calls("cuLaunchKernel"), 1);
     }
 }

@@ -2,9 +2,13 @@
 
 use bytemuck::{Pod, Zeroable};
 use cuda_sim::LeakKind;
-use pinmem::{DeviceBuffer, ErrorKind};
+use pinmem::{Device, DeviceBuffer, ErrorKind, Stream};
 
-use crate::support::{Rig, assert_same, pattern, race_size, refused};
+use crate::support::{
+    Machine, Rig, assert_same, eventually, in_subprocess, on_gpu, open, pattern, race_size, refused,
+};
+
+const GIB: usize = 1 << 30;
 
 #[test]
 fn neither_allocating_nor_dropping_waits_for_the_gpu() {
@@ -99,4 +103,45 @@ fn a_capture_gets_neither_the_allocation_nor_the_free() {
     );
     ok!(cu.cuStreamEndCapture(raw, &mut graph));
     ok!(cu.cuGraphDestroy(graph));
+}
+
+#[allow(unsafe_code)]
+fn free_on_gpu(device: &Device) -> usize {
+    let mut free = 0;
+    let ask = || ok!(device.driver().cuMemGetInfo_v2(&mut free, &mut 0));
+    device.with_context(ask).unwrap();
+    free
+}
+
+#[test]
+fn dropped_memory_goes_back_to_the_gpu_with_no_wait_of_the_callers() {
+    in_subprocess(|| {
+        let (rig, bytes) = (Rig::new(), if on_gpu() { 8 * GIB } else { GIB + GIB / 8 });
+        let before = free_on_gpu(&rig.device);
+        let large = DeviceBuffer::<u8>::zeroed_on(&rig.stream, bytes).unwrap();
+        assert!(free_on_gpu(&rig.device) <= before - bytes);
+        drop(large);
+        let held = || before.saturating_sub(free_on_gpu(&rig.device));
+        // A first fill can take a little memory of the driver's own.
+        eventually("only the reserve is held", || held() <= GIB + GIB / 64);
+        println!("of {bytes} bytes, {} are still held", held());
+    });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn memory_from_before_a_reset_is_still_freed() {
+    let machine = Machine::simulated("");
+    for reopen_first in [true, false] {
+        let device = open(&machine, 0);
+        let (before, stream) = (free_on_gpu(&device), Stream::new(&device).unwrap());
+        let old = DeviceBuffer::<u8>::zeroed_on(&stream, 8 << 20).unwrap();
+        ok!(machine.driver().cuDevicePrimaryCtxReset_v2(0));
+        let reopened = reopen_first.then(|| open(&machine, 0));
+        drop((old, stream, device));
+        assert_eq!(
+            free_on_gpu(&reopened.unwrap_or_else(|| open(&machine, 0))),
+            before
+        );
+    }
 }

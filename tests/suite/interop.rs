@@ -142,3 +142,29 @@ fn a_mapping_is_pinned_in_place_and_handed_back() {
     assert!(!rig.is_pinned(source.as_ptr()) && !rig.is_pinned(dest.as_ptr()));
     assert_same(&dest, &data);
 }
+
+#[test]
+fn a_green_contexts_stream_is_refused_by_name() {
+    use cuda_sys::driver::{CUdevResource, CUdevResourceType};
+
+    let rig = Rig::new();
+    let is_refused = |stream| {
+        // SAFETY: the stream outlives the call.
+        let adopted = unsafe { Stream::adopt(&rig.device, stream) };
+        refused(adopted, ErrorKind::Unsupported, "green context");
+    };
+    if let Some(sim) = rig.machine.simulator() {
+        sim.set("green=1");
+        return is_refused(rig.stream.as_raw());
+    }
+    let cu = rig.device.driver();
+    let (mut all, mut description) = (CUdevResource::default(), null_mut());
+    let (mut green, mut stream) = (null_mut(), null_mut());
+    ok!(cu.cuDeviceGetDevResource(0, &mut all, CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM));
+    ok!(cu.cuDevResourceGenerateDesc(&mut description, &mut all, 1));
+    ok!(cu.cuGreenCtxCreate(&mut green, description, 0, 1));
+    ok!(cu.cuGreenCtxStreamCreate(&mut stream, green, 1, 0));
+    is_refused(stream);
+    ok!(cu.cuStreamDestroy_v2(stream));
+    ok!(cu.cuGreenCtxDestroy(green));
+}

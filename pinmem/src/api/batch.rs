@@ -3,14 +3,18 @@
 use std::ptr;
 
 use cuda_sys::driver::{
-    CU_STREAM_LEGACY, CUDA_MEMCPY2D, CUmemcpyAttributes, CUmemcpySrcAccessOrder, CUmemorytype,
+    CU_STREAM_LEGACY, CUDA_MEMCPY2D, CUmemcpyAttributes, CUmemcpyFlags, CUmemcpySrcAccessOrder,
+    CUmemorytype,
 };
 
 use super::{Current, Direction, RawStream};
 use crate::error::{ErrorKind, Result};
 
-/// Users report crashes at some 50,000 copies in one call on Blackwell GPUs.
-const MOST_COPIES_IN_A_CALL: usize = 16_384;
+/// On driver 580, long batch calls from several threads can hold up each other and the launches of
+/// kernels for half a second, and users report hangs and crashes in such calls. On an H200, calls of
+/// this many copies held up nothing, and were about as fast. A copy each, or one thread in the call
+/// at a time, made short requests wait ten times as long or more (`tests/peers/beside_kernels.rs`).
+const MOST_COPIES_IN_A_CALL: usize = 32;
 
 /// Rows of equal width at equal distances. Sizes are in bytes.
 #[derive(Clone, Copy)]
@@ -83,6 +87,8 @@ impl Current<'_> {
         let (to, from, sizes) = (to.as_mut_ptr(), from.as_mut_ptr(), sizes.as_mut_ptr());
         let order = &mut CUmemcpyAttributes {
             srcAccessOrder: CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+            // From CUDA 13.1 on, the driver may otherwise copy with a kernel of its own.
+            flags: CUmemcpyFlags::CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE.0,
             ..Default::default()
         };
         let (count, raw) = (pieces.len(), stream.raw);

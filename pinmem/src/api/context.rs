@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::marker::PhantomData;
 use std::panic::RefUnwindSafe;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::{mem, process, ptr};
 
 use cuda_sys::driver::{CUcontext, CUctx_flags, CUevent, CUstreamCaptureMode};
@@ -26,13 +26,15 @@ pub(crate) struct Context {
     pub device: Description,
     /// Set once the GPU has refused to register our own pages, although it claims that it can.
     pub refuses_registration: AtomicBool,
+    /// Set by a caller who answers for memory that the GPU may still use after a failed wait.
+    pub never_aborts: AtomicBool,
     pub(super) runtime: OnceLock<Runtime>,
     /// Untimed events that nobody uses: creating one costs more than recording it.
     pub(super) spare_events: Mutex<Vec<CUevent>>,
     #[cfg(feature = "batch")]
     pub(super) copy_kernel: super::copy_kernel::CopyKernel,
     #[cfg(feature = "device-pool")]
-    pub(super) device_pool: Mutex<super::device_pool::DevicePool>,
+    pub(super) device_pool: super::device_pool::DevicePool,
     /// A [`WaitMode`](super::WaitMode) as a number.
     pub(super) wait_mode: AtomicU8,
     identity: Identity,
@@ -123,12 +125,13 @@ impl Context {
             raw,
             device,
             refuses_registration: AtomicBool::new(false),
+            never_aborts: AtomicBool::new(false),
             runtime: runtime.map_or_else(OnceLock::new, OnceLock::from),
             spare_events: Mutex::default(),
             #[cfg(feature = "batch")]
             copy_kernel: Default::default(),
             #[cfg(feature = "device-pool")]
-            device_pool: Mutex::default(),
+            device_pool: Default::default(),
             wait_mode: AtomicU8::default(),
             identity: Identity::Unknown,
             adopted,
@@ -180,6 +183,14 @@ impl Context {
         Ok(current)
     }
 
+    /// Runs `work` in the present life of the GPU's primary context, for what has outlived a reset.
+    #[cfg(feature = "device-pool")]
+    pub(super) fn in_any_context(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let primary = Self::primary(self.driver, None, self.device.index)?;
+        let _current = primary.enter()?;
+        work()
+    }
+
     /// The last resort before borrowed memory is handed back: tries `wait`, and then waits for the
     /// whole context. If CUDA can confirm neither that the work has ended nor that the context is
     /// dead, the GPU might still use memory that is about to be reused, so the process is aborted.
@@ -190,6 +201,7 @@ impl Context {
         };
         if ended(self.enter().and_then(|current| wait(&current))).is_err()
             && let Err(error) = ended(self.enter().and_then(|current| current.synchronize()))
+            && !self.never_aborts.load(Ordering::Relaxed)
         {
             let _ = writeln!(
                 io::stderr(),
@@ -225,8 +237,6 @@ impl Drop for Context {
                 // SAFETY: a spare event has no other owner, and its context lives.
                 let _ = unsafe { call!(self.driver, cuEventDestroy_v2(event)) };
             }
-            #[cfg(feature = "device-pool")]
-            current.release_device_pool();
             #[cfg(feature = "batch")]
             // SAFETY: a launch needs this context, which is going.
             unsafe {
@@ -237,8 +247,11 @@ impl Drop for Context {
                 let _ = unsafe { current.device_free(address) };
             }
         }
+        let _relaxed = Relaxed::new(self.driver);
+        // The pool outlives a reset, so it goes even if the context cannot be entered.
+        #[cfg(feature = "device-pool")]
+        self.release_device_pool();
         if self.adopted.is_none() {
-            let _relaxed = Relaxed::new(self.driver);
             // SAFETY: pairs with the retain in `primary`. A reset leaves that reference in place.
             let _ = unsafe {
                 call!(

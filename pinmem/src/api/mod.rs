@@ -14,6 +14,8 @@ mod batch;
 mod context;
 #[cfg(feature = "batch")]
 mod copy_kernel;
+#[cfg(feature = "batch")]
+mod copy_tables;
 mod device;
 #[cfg(feature = "device-pool")]
 mod device_pool;
@@ -30,7 +32,9 @@ pub(crate) use batch::{Piece, Strided};
 pub(crate) use context::current_context;
 pub(crate) use context::{Context, Current, KeepAlive};
 #[cfg(feature = "batch")]
-pub(crate) use copy_kernel::{Launch, Row};
+pub(crate) use copy_kernel::Launch;
+#[cfg(feature = "batch")]
+pub(crate) use copy_tables::{Row, TABLE_ROWS};
 pub use device::Capabilities;
 pub(crate) use device::{count, init};
 #[cfg(feature = "device-pool")]

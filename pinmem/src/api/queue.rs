@@ -65,6 +65,12 @@ impl RawStream {
         }
     }
 
+    /// Tells it from every other stream that the process has had.
+    #[cfg(feature = "batch")]
+    pub(super) fn number(&self) -> u64 {
+        lock(&self.recorded).0
+    }
+
     /// The calling thread's default stream, for work that ends before the caller returns.
     pub fn per_thread(context: &Arc<Context>) -> Self {
         Self::borrowed(context, CU_STREAM_PER_THREAD)
@@ -85,10 +91,19 @@ impl RawStream {
             ));
         }
         let _current = context.enter()?;
-        let mut home = ptr::null_mut();
+        let (mut home, mut green) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the caller vouches for the stream, and the out-pointer is valid.
         unsafe { call!(context.driver, cuStreamGetCtx(raw, &mut home)) }?;
         if home != context.raw {
+            // Drivers before CUDA 12.4 have neither green contexts nor this call.
+            // SAFETY: as above.
+            let _ = unsafe { call!(context.driver, cuStreamGetGreenCtx(raw, &mut green)) };
+            if !green.is_null() {
+                return Err(Error::unsupported(
+                    "the stream to adopt belongs to a green context; copy on a stream from \
+                     `Stream::new`, and order the two with events",
+                ));
+            }
             let message = "the stream to adopt belongs to another context";
             return Err(Error::new(ErrorKind::WrongDevice, message));
         }

@@ -4,7 +4,7 @@
 use std::mem;
 
 use super::host_map::Extent;
-use crate::api::{Current, Direction, Launch, Piece, RawStream, Row};
+use crate::api::{Current, Direction, Launch, Piece, RawStream, Row, TABLE_ROWS};
 use crate::error::Result;
 
 /// The copy engines leave a gap of about a microsecond after each piece, and from this size up it
@@ -24,10 +24,10 @@ const LONGEST_ROW: usize = 16 << 10;
 /// The size of the kernel's widest access.
 const VECTOR: usize = 16;
 
-/// The GPU is idle until the first launch, so that one is short. Both sizes leave room in a power
-/// of two for the rows of one more piece.
+/// The GPU is idle until the first launch, so that one is short.
 const FIRST_LAUNCH_ROWS: usize = 2000;
-const MOST_LAUNCH_ROWS: usize = 32_000;
+/// This leaves room in a table for the rows of the pieces that pass it.
+const MOST_LAUNCH_ROWS: usize = TABLE_ROWS - 768;
 
 /// The host prepares a row in 25 ns, or in 50 ns beside other work, in which a PCIe 5 link moves this
 /// much. So the bytes of one launch say how many rows can be ready for the next when it ends.
@@ -93,7 +93,7 @@ impl<'a> Dispatcher<'a> {
         match (mapped.filter(small), &self.kernel) {
             (Some(mapped), Kernel::InUse) => self.add_rows(piece, mapped),
             // SAFETY: the caller's promise.
-            (mapped, _) => unsafe { self.add_other(piece, mapped, extent.pinned) }?,
+            (mapped, _) => unsafe { self.add_other(piece, mapped, extent) }?,
         }
         if self.rows.len() >= self.rows_in_next_launch || self.for_engines.len() >= ENGINE_GROUP {
             self.enqueue()?;
@@ -104,37 +104,35 @@ impl<'a> Dispatcher<'a> {
     /// # Safety
     /// As for [`add`](Self::add).
     #[inline(never)]
-    unsafe fn add_other(&mut self, piece: Piece, mapped: Option<u64>, pinned: bool) -> Result<()> {
+    unsafe fn add_other(
+        &mut self,
+        piece: Piece,
+        mapped: Option<u64>,
+        extent: &Extent,
+    ) -> Result<()> {
         match (mapped, &mut self.kernel) {
             _ if piece.bytes == 0 => {}
             (Some(mapped), Kernel::Undecided(held)) => {
                 held.push((piece, mapped));
                 if held.len() == FEWEST_FOR_KERNEL {
-                    self.decide(self.current.has_copy_kernel()?);
+                    self.decide(self.current.has_copy_kernel()?)?;
                 }
             }
-            _ if pinned => self.for_engines.push(piece),
-            // The driver copies pageable memory through a buffer of its own, a piece at a time.
-            // SAFETY: the caller's promise.
-            _ => unsafe {
-                let Piece {
-                    host,
-                    device,
-                    bytes,
-                } = piece;
-                (self.current).enqueue_copy(self.stream, self.direction, host, device, bytes)?;
-            },
+            _ => {
+                let one_address = extent.mapped.is_none_or(|mapped| mapped == extent.start);
+                self.add_for_engines(piece, extent.pinned && one_address)?;
+            }
         }
         Ok(())
     }
 
     pub fn finish(mut self) -> Result<()> {
-        self.decide(false);
+        self.decide(false)?;
         self.enqueue()
     }
 
     /// Sends the small pieces that were held back, and all later ones, to the kernel or not.
-    fn decide(&mut self, use_kernel: bool) {
+    fn decide(&mut self, use_kernel: bool) -> Result<()> {
         let decision = match use_kernel {
             true => Kernel::InUse,
             false => Kernel::NotUsed,
@@ -143,10 +141,28 @@ impl<'a> Dispatcher<'a> {
             for (piece, mapped) in held {
                 match use_kernel {
                     true => self.add_rows(piece, mapped),
-                    false => self.for_engines.push(piece),
+                    false => self.add_for_engines(piece, mapped == piece.host)?,
                 }
             }
         }
+        Ok(())
+    }
+
+    /// The driver's batch call takes host addresses for the device's, and is reported to fault where
+    /// they differ, as they can for write-combined or registered memory. So it gets only pieces with
+    /// `one_address`. That also leaves out pageable ones, which the driver copies singly anyway.
+    fn add_for_engines(&mut self, piece: Piece, one_address: bool) -> Result<()> {
+        if one_address {
+            self.for_engines.push(piece);
+            return Ok(());
+        }
+        let Piece {
+            host,
+            device,
+            bytes,
+        } = piece;
+        // SAFETY: `add`'s caller has vouched for the piece.
+        unsafe { (self.current).enqueue_copy(self.stream, self.direction, host, device, bytes) }
     }
 
     #[inline(always)]
@@ -220,7 +236,7 @@ mod tests {
             let from = (to % 16 + 16 * rng.u64(..1 << 30)) ^ (rng.u64(..16) * rng.u64(..2));
             let (bytes, mut rows) = (1 + (rng.usize(..ENGINES_FROM) >> rng.u32(..18)), Vec::new());
             cut_into_rows(to, from, bytes, &mut rows);
-            assert!(FIRST_LAUNCH_ROWS + rows.len() <= FIRST_LAUNCH_ROWS.next_power_of_two());
+            assert!(MOST_LAUNCH_ROWS + FEWEST_FOR_KERNEL * rows.len() <= TABLE_ROWS);
             let (mut done, mut odd) = (0, 0);
             for [row_to, row_from, len] in rows {
                 assert_eq!((row_to, row_from), (to + done, from + done));

@@ -14,7 +14,7 @@ use self::host_map::{Extent, HostMap};
 pub(crate) use self::layout::{Layout, Selection, Shape};
 use crate::api::{Current, Direction, INVALID_VALUE, Piece, RawStream, Strided};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Span;
+use crate::memory::{Span, pinned_ranges};
 
 /// The largest pitch that a strided copy of CUDA's takes.
 const LARGEST_PITCH: usize = i32::MAX as usize;
@@ -54,6 +54,10 @@ impl<'a> Batch<'a> {
             Direction::Upload => (source, dest),
             Direction::Download => (dest, source),
         };
+        let mut on_host = host.buffers.iter();
+        on_host.try_for_each(|it| {
+            pinned_ranges::check_not_parted(it.address as usize, it.len * item)
+        })?;
         Ok(Self {
             direction,
             host,

@@ -14,7 +14,7 @@ use cudarc::driver::{
 use crate::api;
 use crate::device::{Device, DeviceOptions};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Owner, PinnedBuffer, Registered};
+use crate::memory::{Owner, PinnedBuffer, Registered, pinned_ranges};
 use crate::transfer::endpoint::endpoint_types;
 use crate::transfer::endpoint::sealed::{Gpu, ReadOnly, Sealed, Span, Submission, Writable};
 use crate::transfer::{Endpoint, KernelArg, Stream};
@@ -176,6 +176,13 @@ device_memory! {
     CudaView<'_, T>: ReadOnly;
 }
 
+fn refuse_if_parted<T>(memory: &[T]) {
+    if let Err(error) = pinned_ranges::check_not_parted(memory.as_ptr().addr(), size_of_val(memory))
+    {
+        panic!("{error}");
+    }
+}
+
 macro_rules! host_memory {
     ($([$($bounds:tt)*] $memory:ty),*) => {$(
         /// cudarc's copies wait for the stream, since nothing else would keep the host from the
@@ -185,16 +192,22 @@ macro_rules! host_memory {
         ///
         /// cudarc makes one raw copy, which CUDA refuses with `CUDA_ERROR_INVALID_VALUE` if the memory
         /// spans several [pieces](crate::AllocOptions::in_pieces). Use pinmem's copies for such memory.
+        ///
+        /// # Panics
+        /// Where pinmem's copies give [`Forked`](ErrorKind::Forked) for a registration that a fork has
+        /// spoilt, since cudarc's trait has no way to refuse a copy.
         impl<$($bounds)*> HostSlice<T> for $memory {
             fn len(&self) -> usize {
                 <[T]>::len(self)
             }
 
             unsafe fn stream_synced_slice<'a>(&'a self, stream: &'a CudaStream) -> (&'a [T], SyncOnDrop<'a>) {
+                refuse_if_parted(self);
                 (self, SyncOnDrop::sync_stream(stream))
             }
 
             unsafe fn stream_synced_mut_slice<'a>(&'a mut self, stream: &'a CudaStream) -> (&'a mut [T], SyncOnDrop<'a>) {
+                refuse_if_parted(self);
                 (self, SyncOnDrop::sync_stream(stream))
             }
         }

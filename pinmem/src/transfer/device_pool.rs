@@ -1,9 +1,11 @@
 //! Device buffers that come and go without stalling the GPU.
 
+use std::sync::Arc;
+
 use bytemuck::Pod;
 
-use super::Stream;
-use crate::api::PooledMemory;
+use super::{Event, Stream, watcher};
+use crate::api::{PooledMemory, RawEvent};
 use crate::error::Result;
 use crate::memory::DeviceBuffer;
 use crate::size::Size;
@@ -29,8 +31,8 @@ impl<T: Pod> DeviceBuffer<T> {
     ///
     /// pinmem's calls can use the buffer on any stream. Work of your own through
     /// [`address`](Self::address) must go to `stream`, or wait for it. The buffer holds a clone of
-    /// the stream. The pool keeps up to 1 GiB of freed memory for later calls, until the device and
-    /// all that was made from it are dropped. On a GPU without memory pools this is `zeroed`.
+    /// the stream. The pool keeps up to 1 GiB of freed memory for later calls, and gives the rest
+    /// back as soon as the stream has come to the drop. On a GPU without memory pools this is `zeroed`.
     ///
     /// # Errors
     /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the GPU has no room.
@@ -46,7 +48,9 @@ impl<T: Pod> DeviceBuffer<T> {
         if bytes == 0 {
             return Self::unfilled(device, len);
         }
-        match PooledMemory::zeroed(&stream.raw, bytes) {
+        let when_done =
+            |raw: Arc<RawEvent>, action| watcher::after(&Event { raw: raw.clone() }, raw, action);
+        match PooledMemory::zeroed(&stream.raw, bytes, when_done) {
             Ok(Some(memory)) => Ok(Self::pooled(device, memory, len)),
             Ok(None) => Self::zeroed(device, len),
             Err(error) => Err(error.note(format_args!("asked for {} on the GPU", Size::of(bytes)))),

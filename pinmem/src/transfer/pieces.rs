@@ -167,7 +167,7 @@ impl<E: Endpoint> Pieces<E> {
     }
 
     /// Keeps the copy off the multiprocessors, whichever end says so. The application's kernels
-    /// then lose nothing, but pieces under about 100 KiB move at a fraction of the link's speed.
+    /// then lose only a few percent, but pieces under about 100 KiB move at a fraction of the link's speed.
     pub fn copy_engines_only(mut self) -> Self {
         self.selection.copy_engines_only = true;
         self

@@ -71,6 +71,7 @@ impl Stream {
     /// # Errors
     /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for the per-thread default stream.
     /// - [`WrongDevice`](crate::ErrorKind::WrongDevice) if the stream belongs to another context.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if it belongs to a green context.
     /// - Any of [the common errors](crate#errors-that-any-call-can-give).
     ///
     /// # Safety

@@ -105,3 +105,18 @@ fn bytes_are_a_source_pinned_or_not() {
     assert!(rig.is_pinned(start));
     assert_same(&whole.wait().unwrap().1.to_vec().unwrap(), &data);
 }
+
+#[test]
+fn write_combined_memory_with_another_device_address_stays_out_of_the_batch_call() {
+    let (rig, data) = (Rig::simulated("combined-pointer=0"), pattern(64, 3));
+    let mut host = pinmem::WriteCombinedBuffer::zeroed(&rig.device, 64).unwrap();
+    host.write(0, &data).unwrap();
+    for count in [2, 64] {
+        let mut gpu = rig.gpu::<u8>(count);
+        let backwards = Pieces::blocks([&mut gpu], 1, (0..count).rev()).copy_engines_only();
+        rig.stream
+            .upload_blocking(pinmem::Part::new(&host, ..count), backwards)
+            .unwrap();
+        assert!(gpu.to_vec().unwrap().iter().rev().eq(&data[..count]));
+    }
+}
