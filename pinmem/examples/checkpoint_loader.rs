@@ -2,8 +2,8 @@
 //!
 //! `cargo run --release --features safetensors --example checkpoint_loader -- FILE [COPY [SHARDS]]`
 //!
-//! `FILE` is a `.safetensors` file or the `.index.json` of shards, and so is `COPY`. With no
-//! arguments it makes a small checkpoint of its own.
+//! `FILE` is a `.safetensors` file, the `.index.json` of shards or a model's folder, and `COPY` one
+//! of the first two. With no arguments it makes a small checkpoint of its own.
 
 use std::env;
 use std::io::{Read, Seek, SeekFrom};

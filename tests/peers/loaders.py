@@ -4,7 +4,7 @@
 
 The arguments are release builds of that example and of the CLI. It needs a GPU, 13 GB in TMPDIR,
 torch, safetensors 0.9, instanttensor and fastsafetensors. Every figure is in GB/s, from opening
-a cached file until all tensors are on the GPU, or from the GPU until the page cache has them.
+a cached file until all tensors are on the GPU, or from the GPU until the disk has them.
 """
 
 import json
@@ -135,6 +135,13 @@ def measure_link() -> list[float]:
     return [speed(lambda: [gpu.copy_(host, non_blocking=True) for _ in range(8)])[0]]
 
 
+def save_to_disk(tensors: Tensors, path: Path) -> None:
+    """Waits for the disk, as pinmem's save does."""
+    safetensors.torch.save_file(tensors, path)
+    with path.open("rb") as file:
+        os.fsync(file)
+
+
 def measure_save_file(path: Path) -> Figures:
     """Times the link and `save_file`, and leaves the checkpoint at `path`."""
     tensors = generate()
@@ -145,7 +152,7 @@ def measure_save_file(path: Path) -> Figures:
 
     def save(parts: list[Tensors], paths: list[Path], threads: int) -> float:
         with ThreadPoolExecutor(threads) as pool:
-            figure, _ = speed(lambda: list(pool.map(safetensors.torch.save_file, parts, paths)))
+            figure, _ = speed(lambda: list(pool.map(save_to_disk, parts, paths)))
         for saved in set(paths) - {path}:
             saved.unlink()
         return figure
@@ -198,10 +205,8 @@ def main(example: str, cli: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.safetensors")
         add(in_process(measure_save_file, path))
-        # The kernel writes new pages back, and promotes pages on their first reads. Neither should
-        # fall to whichever loader runs first.
+        # The kernel promotes pages on their first reads, which should not fall to the first loader.
         with path.open("rb") as file:
-            os.fsync(file)
             for _ in range(2):
                 file.seek(0)
                 while file.read(16 * MIB):

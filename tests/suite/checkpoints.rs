@@ -3,11 +3,15 @@
 
 mod at_once;
 mod damaged;
+mod interrupted;
+mod large;
+mod opening;
+mod power_cut;
+mod replacing;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use cuda_sim::Fault;
 use pinmem::safetensors::{Checkpoint, Dtype, Saver, Tensor};
@@ -23,6 +27,22 @@ use crate::support::{Rig, assert_same, in_subprocess, pattern, refused};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+
+const RENAMES: &[libc::c_long] = &[
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_rename,
+    libc::SYS_renameat,
+    libc::SYS_renameat2,
+];
+
+/// The files of a checkpoint named `model`, in order.
+fn usual_names(shards: Option<usize>) -> Vec<String> {
+    let Some(count) = shards else {
+        return vec![SINGLE.into()];
+    };
+    let names = (1..=count).map(|it| format!("model-{it:05}-of-{count:05}.safetensors"));
+    names.chain([INDEX.into()]).collect()
+}
 
 type Model = BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
 
@@ -61,19 +81,39 @@ fn on_host(tensors: &BTreeMap<String, Tensor>) -> Model {
     tensors.collect()
 }
 
+/// Every file in the folder, hidden ones too.
+fn files_in(folder: &Path) -> BTreeMap<String, Vec<u8>> {
+    let entries = fs::read_dir(folder).unwrap().map(|it| it.unwrap());
+    let read = |it: fs::DirEntry| {
+        (
+            it.file_name().into_string().unwrap(),
+            fs::read(it.path()).unwrap(),
+        )
+    };
+    entries.map(read).collect()
+}
+
 /// A folder, and what it takes to move checkpoints between it and the GPU.
 struct Store {
     stager: Stager,
     folder: TempDir,
+    /// Whether saves keep the default.
+    sync: bool,
     rig: Rig,
 }
 
 impl Store {
     fn on(rig: Rig) -> Self {
-        let options = StagerOptions::new().threads(3).max_bytes(1 << 20);
+        Self::with_threads(rig, 3)
+    }
+
+    /// With one thread, every system call of a save is the caller's.
+    fn with_threads(rig: Rig, threads: usize) -> Self {
+        let options = StagerOptions::new().threads(threads).max_bytes(1 << 20);
         Self {
             stager: options.build(&rig.device).unwrap(),
             folder: TempDir::new().unwrap(),
+            sync: true,
             rig,
         }
     }
@@ -87,45 +127,61 @@ impl Store {
         self.path(name)
     }
 
-    /// Every file in the folder, hidden ones too.
     fn files(&self) -> BTreeMap<String, Vec<u8>> {
-        let entries = fs::read_dir(&self.folder).unwrap().map(|it| it.unwrap());
-        let read = |it: fs::DirEntry| {
-            (
-                it.file_name().into_string().unwrap(),
-                fs::read(it.path()).unwrap(),
-            )
-        };
-        entries.map(read).collect()
+        files_in(self.folder.path())
     }
 
     fn load(&mut self, name: &str) -> Result<BTreeMap<String, Tensor>> {
         Checkpoint::open(self.path(name))?.load(&mut self.stager, &self.rig.stream)
     }
 
-    /// Saves one file or that many shards, and syncs if there are two. `prepare` runs once the tensors are on the GPU.
+    fn names(&self) -> Vec<String> {
+        self.files().into_keys().collect()
+    }
+
+    /// Saves one file or that many shards. `prepare` runs once the tensors are on the GPU.
     fn save(
         &mut self,
         model: &Model,
         shards: Option<usize>,
         prepare: impl FnOnce(&Rig),
     ) -> Result<()> {
+        self.save_as(shards.map_or(SINGLE, |_| INDEX), model, shards, prepare)
+    }
+
+    fn save_as(
+        &mut self,
+        name: &str,
+        model: &Model,
+        shards: Option<usize>,
+        prepare: impl FnOnce(&Rig),
+    ) -> Result<()> {
         let buffers: Vec<_> = model.values().map(|it| self.rig.uploaded(&it.2)).collect();
         let mut saver = Saver::new();
-        saver.metadata([("format", "pt")]).sync(shards == Some(2));
+        if !self.sync {
+            saver.sync(false);
+        }
         for ((name, (dtype, shape, _)), buffer) in model.iter().zip(&buffers) {
             saver.tensor(name, *dtype, shape, buffer);
         }
         prepare(&self.rig);
-        let (single, index, stream) = (self.path(SINGLE), self.path(INDEX), &self.rig.stream);
+        let (path, stream) = (self.path(name), &self.rig.stream);
         let result = match shards {
-            Some(count) => saver.save_shards(&mut self.stager, stream, index, count),
-            None => saver.save(&mut self.stager, stream, single),
+            Some(count) => saver.save_shards(&mut self.stager, stream, path, count),
+            None => saver.save(&mut self.stager, stream, path),
         };
         if let Some(sim) = self.rig.machine.simulator() {
             sim.clear_faults();
         }
         result
+    }
+
+    #[track_caller]
+    fn assert_gives(&mut self, name: &str, model: &Model) {
+        assert!(
+            on_host(&self.load(name).unwrap()) == *model,
+            "{name} gives other weights"
+        );
     }
 
     /// Writes the model's first two tensors and the rest as two shards, and gives their index.
@@ -195,8 +251,7 @@ fn saved_shards_are_what_the_reference_reads() {
         }
         let total: usize = model.values().map(|it| it.2.len()).sum();
         assert_eq!(index["metadata"]["total_size"], total);
-        let names = (1..=made).map(|it| format!("model-{it:05}-of-{made:05}.safetensors"));
-        assert!(files.into_keys().eq(names.chain([INDEX.into()])));
+        assert_eq!(store.names(), usual_names(Some(made)));
         assert!(on_host(&store.load(INDEX).unwrap()) == model);
     }
 }
@@ -219,27 +274,41 @@ fn a_checkpoint_may_have_no_tensors() {
 }
 
 #[test]
-fn a_save_replaces_the_earlier_checkpoint_and_nothing_else() {
+fn the_same_tensors_and_metadata_give_the_same_bytes_in_any_order() {
     let mut store = Store::on(Rig::new());
-    // An index may name files that a saver would not have made, and those stay.
-    store.write(INDEX, store.write_shards(&model(0)).to_string());
-    store.write(SINGLE, reference(&model(0)));
-    let earlier = Checkpoint::open(store.path(SINGLE)).unwrap();
-    for name in [SINGLE, INDEX] {
-        fs::set_permissions(store.path(name), fs::Permissions::from_mode(0o640)).unwrap();
-    }
-    for (seed, count) in (1..).zip([3, 3, 3, 2, 2]) {
-        for (shards, name) in [(None, SINGLE), (Some(count), INDEX)] {
-            store.save(&model(seed), shards, |_| ()).unwrap();
-            assert!(on_host(&store.load(name).unwrap()) == model(seed));
-            let checkpoint = Checkpoint::open(store.path(name)).unwrap();
-            let file = checkpoint.entries()["mask"].file().metadata().unwrap();
-            assert_eq!(file.permissions().mode() & 0o777, 0o640);
+    let (gpu, mut rng) = (store.rig.uploaded(&[1u8, 2]), fastrand::Rng::with_seed(1));
+    let mut save = || {
+        let (mut saver, mut names) = (Saver::new(), Vec::from_iter('a'..='z'));
+        rng.shuffle(&mut names);
+        for name in names {
+            saver
+                .tensor(name, Dtype::U8, &[2], &gpu)
+                .metadata([(name, name)]);
         }
-        assert_eq!(store.files().len(), 4 + count);
+        let (single, index) = (store.path("one.safetensors"), store.path(INDEX));
+        let (stager, stream) = (&mut store.stager, &store.rig.stream);
+        saver.save(stager, stream, single).unwrap();
+        saver.save_shards(stager, stream, index, 4).unwrap();
+        store.files()
+    };
+    assert!(save() == save());
+}
+
+#[test]
+fn the_format_is_stated_unless_the_caller_states_another() {
+    let mut store = Store::on(Rig::new());
+    let path = store.path(SINGLE);
+    for (key, expected) in [("step", "pt"), ("format", "mlx")] {
+        let mut saver = Saver::new();
+        saver.metadata([(key, "mlx")]);
+        saver
+            .save(&mut store.stager, &store.rig.stream, &path)
+            .unwrap();
+        assert_eq!(
+            Checkpoint::open(&path).unwrap().metadata()["format"],
+            expected
+        );
     }
-    let tensors = earlier.load(&mut store.stager, &store.rig.stream).unwrap();
-    assert!(on_host(&tensors) == model(0));
 }
 
 #[test]
@@ -264,7 +333,11 @@ fn a_save_that_runs_out_of_room_leaves_the_earlier_checkpoint_whole() {
                 let result = store.save(&model(2), shards, |_| limit_file_size(limit));
                 limit_file_size(1 << 40);
                 let error = refused(result, ErrorKind::Io, words);
-                assert!(error.to_string().contains(".safetensors\": "), "{error}");
+                let names = |file| error.to_string().contains(file);
+                assert!(
+                    names(".safetensors\": ") || names(".index.json\": "),
+                    "{error}"
+                );
                 assert!(error.offset().is_none() && store.files() == before);
             }
         }
@@ -276,12 +349,6 @@ fn a_failed_system_call_leaves_the_earlier_checkpoint_whole() {
     if !intercept::is_possible() {
         return;
     }
-    let renames = [
-        #[cfg(target_arch = "x86_64")]
-        libc::SYS_rename,
-        libc::SYS_renameat,
-        libc::SYS_renameat2,
-    ];
     let mut store = Store::on(Rig::new());
     // The threads that the filter reaches must end with it, so the stager starts its own first.
     for shards in [None, Some(2)] {
@@ -295,7 +362,7 @@ fn a_failed_system_call_leaves_the_earlier_checkpoint_whole() {
         result
     };
     for shards in [None, Some(2)] {
-        refused(save(&renames, libc::EIO, shards), ErrorKind::Io, "rename");
+        refused(save(RENAMES, libc::EIO, shards), ErrorKind::Io, "rename");
         let full = save(&[libc::SYS_fallocate], libc::ENOSPC, shards);
         refused(full, ErrorKind::Io, "the new file needs");
     }
@@ -338,6 +405,7 @@ fn bad_tensors_and_paths_are_refused_and_leave_no_file() {
         stager,
         folder,
         rig,
+        ..
     } = &mut Store::on(Rig::new());
     let (gpu, invalid) = (rig.gpu::<u16>(2), ErrorKind::InvalidInput);
     let mut save = |name, dtype, shape: &[usize], path: &str, shards| {

@@ -39,7 +39,7 @@ pub(crate) struct Args {
     /// Leave out results whose ids start like this, such as 'copy/*/managed'
     #[arg(long, value_name = "ID", value_delimiter = ',')]
     pub skip: Vec<String>,
-    /// The safetensors file, or index of shards, for load [default: a generated one of 4 GiB]
+    /// The safetensors file, index of shards or model's folder for load [default: a generated one of 4 GiB]
     #[arg(long)]
     file: Option<PathBuf>,
     /// Also draw bandwidth against size, and pinning time by method

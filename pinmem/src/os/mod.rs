@@ -3,6 +3,8 @@
 #[cfg(feature = "pool")]
 pub(crate) mod barrier;
 mod cgroup;
+#[cfg(feature = "staging")]
+pub(crate) mod files;
 pub(crate) mod fork;
 pub(crate) mod limits;
 pub(crate) mod mappings;

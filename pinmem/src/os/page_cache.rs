@@ -2,25 +2,24 @@
 //! reclaimable, so they have to be counted here and taken off its figures.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
+use std::mem;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::maps::{FileId, Mapping};
 use crate::sync::{Mutex, lock};
 
-/// A range of bytes in a file. Extents sort by file, and then by where they start.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+/// A range of bytes in a file.
+#[derive(Clone, Copy)]
 struct Extent {
     file: FileId,
     start: u64,
     end: u64,
 }
 
-/// How many times each extent is pinned.
-static EXTENTS: Mutex<BTreeMap<Extent, usize>> = Mutex::new(BTreeMap::new());
+static COVERAGE: Mutex<Coverage> = Mutex::new(Coverage(BTreeMap::new()));
 
-/// The size of the extents' union. It is kept outside the lock so that a forked child can read it.
+/// The bytes that are covered. It is kept outside the lock so that a forked child can read it.
 static PINNED_BYTES: AtomicU64 = AtomicU64::new(0);
 
 pub(super) fn pinned_bytes() -> u64 {
@@ -49,38 +48,62 @@ impl PinnedCache {
         };
         let cached = mappings.iter().filter(|mapping| mapping.is_page_cache());
         let pinned = Self(cached.map(extent).collect());
-        pinned.update(|count| *count.or_default() += 1);
-        pinned
-    }
-
-    fn update(&self, change: impl Fn(Entry<'_, Extent, usize>)) {
-        if self.0.is_empty() {
-            return;
+        for &extent in &pinned.0 {
+            let mut coverage = lock(&COVERAGE);
+            PINNED_BYTES.fetch_add(coverage.change(extent, 1), Ordering::Relaxed);
         }
-        let mut extents = lock(&EXTENTS);
-        self.0.iter().for_each(|&own| change(extents.entry(own)));
-        extents.retain(|_, count| *count > 0);
-        PINNED_BYTES.store(union_size(extents.keys()), Ordering::Relaxed);
+        pinned
     }
 }
 
 impl Drop for PinnedCache {
     fn drop(&mut self) {
-        self.update(|count| *count.or_default() -= 1);
+        for &extent in &self.0 {
+            let mut coverage = lock(&COVERAGE);
+            PINNED_BYTES.fetch_sub(coverage.change(extent, -1), Ordering::Relaxed);
+        }
     }
 }
 
-/// Two mappings of one file share its pages, so a byte that several extents cover counts once.
-fn union_size<'a>(sorted: impl Iterator<Item = &'a Extent>) -> u64 {
-    let (mut size, mut file, mut counted_to) = (0, None, 0);
-    for extent in sorted {
-        if file.replace(extent.file) != Some(extent.file) {
-            counted_to = 0;
+/// How many pinned ranges cover each byte of each file. An entry gives the count from its place up
+/// to the next entry's, and differs from the one before. Two mappings of one file share its pages,
+/// so a byte counts once however many cover it.
+#[derive(Default)]
+struct Coverage(BTreeMap<(FileId, u64), usize>);
+
+impl Coverage {
+    /// Adds `step` to the counts in `extent`, and gives the bytes that came to be or ceased to be
+    /// covered. It takes time only for the entries within the extent.
+    fn change(&mut self, extent: Extent, step: isize) -> u64 {
+        let [start, end] = [extent.start, extent.end].map(|at| (extent.file, at));
+        for edge in [start, end] {
+            let count = self
+                .0
+                .get(&edge)
+                .copied()
+                .unwrap_or(self.count_before(edge));
+            self.0.insert(edge, count);
         }
-        size += extent.end.saturating_sub(extent.start.max(counted_to));
-        counted_to = counted_to.max(extent.end);
+        let (mut entries, mut changed) = (self.0.range_mut(start..=end).peekable(), 0);
+        while let (Some((from, count)), Some((to, _))) = (entries.next(), entries.peek()) {
+            let before = mem::replace(count, count.saturating_add_signed(step));
+            changed += (to.1 - from.1) * u64::from(before == 0 || *count == 0);
+        }
+        for edge in [start, end] {
+            if self.0.get(&edge) == Some(&self.count_before(edge)) {
+                self.0.remove(&edge);
+            }
+        }
+        changed
     }
-    size
+
+    /// A file's last entry is zero, so this is right before the next file's first too.
+    fn count_before(&self, place: (FileId, u64)) -> usize {
+        self.0
+            .range(..place)
+            .next_back()
+            .map_or(0, |(_, &count)| count)
+    }
 }
 
 #[cfg(test)]
@@ -92,16 +115,22 @@ mod tests {
     #[test]
     fn each_byte_of_each_file_counts_once() {
         let mut rng = fastrand::Rng::with_seed(6);
-        for _ in 0..500 {
-            let (mut extents, mut bytes) = (BTreeSet::new(), BTreeSet::new());
-            for _ in 0..rng.usize(..8) {
+        let (mut coverage, mut extents, mut total) = (Coverage::default(), Vec::new(), 0);
+        for _ in 0..5000 {
+            if rng.usize(..8) < extents.len() {
+                total -= coverage.change(extents.swap_remove(rng.usize(..extents.len())), -1);
+            } else {
                 let (device, inode) = (rng.u64(..2), rng.u64(..2));
                 let (file, start) = (FileId { device, inode }, rng.u64(..30));
                 let end = start + rng.u64(..20);
-                extents.insert(Extent { file, start, end });
-                bytes.extend((start..end).map(|at| (file, at)));
+                extents.push(Extent { file, start, end });
+                total += coverage.change(Extent { file, start, end }, 1);
             }
-            assert_eq!(union_size(extents.iter()), bytes.len() as u64);
+            let bytes = extents
+                .iter()
+                .flat_map(|it| (it.start..it.end).map(|at| (it.file, at)));
+            assert_eq!(total, BTreeSet::from_iter(bytes).len() as u64);
+            assert!(coverage.0.len() <= 2 * extents.len());
         }
     }
 }

@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 
-use super::header::{self, in_file, in_tensor, malformed};
-use super::index;
-use super::replace::was_replaced;
+use super::errors::{self, excerpt, failed, in_file, in_tensor, malformed};
+use super::file::{self, TensorFile};
+use super::{folder, index};
 use crate::error::{Error, Result};
 use crate::memory::DeviceBuffer;
 use crate::staging::{Stager, StagingPlan};
@@ -38,12 +38,6 @@ pub struct Tensor {
     pub data: DeviceBuffer<u8>,
 }
 
-#[derive(Debug)]
-struct Shard {
-    path: PathBuf,
-    file: File,
-}
-
 /// What a tensor of a [`Checkpoint`] is, and where it lies. With a [`StagingPlan`], that is enough
 /// to load it, or some of its rows, into device memory that you already have.
 ///
@@ -65,6 +59,7 @@ struct Shard {
 /// let mut plan = StagingPlan::new();
 /// plan.upload_file(entry.file(), entry.offset() + entry.bytes() as u64 / 2, &mut second_row);
 /// stager.run(&stream, plan)?;
+/// checkpoint.check_unchanged()?;
 /// assert_eq!(second_row.to_vec()?, [3.0, 4.0]);
 /// # Ok::<(), pinmem::Error>(())
 /// ```
@@ -72,7 +67,7 @@ struct Shard {
 pub struct Entry {
     dtype: Dtype,
     shape: Vec<usize>,
-    shard: Arc<Shard>,
+    shard: Arc<TensorFile>,
     offset: u64,
     bytes: usize,
 }
@@ -112,7 +107,7 @@ impl Entry {
 /// A safetensors file, or a set of shards, whose headers have been read and checked.
 ///
 /// It keeps its files open, so it goes on reading the same data after a [`Saver`](super::Saver)
-/// has replaced them. The [module](super) has an example.
+/// has replaced them. If they are overwritten in place, as by `cp`, a load fails. The [module](super) has an example.
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
     path: PathBuf,
@@ -121,59 +116,71 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a safetensors file, or if `path` ends in `.json`, an index and every shard that it
-    /// names. It reads only headers, and needs no GPU. The [module](super) has an example.
+    /// Opens a safetensors file, an index (a path that ends in `.json`) with its shards, or a
+    /// model's folder. It reads only headers, and needs no GPU. The [module](super) has an example.
+    ///
+    /// An index decides which tensors there are and which shard each comes from. A folder stands for
+    /// its `model.safetensors` or `model.safetensors.index.json`, or else for its only checkpoint.
     ///
     /// # Errors
     /// The text names the file, and the tensor if one is at fault.
-    /// - [`InvalidData`](crate::ErrorKind::InvalidData) if a file is truncated or inconsistent, or
-    ///   the index and a shard disagree.
+    /// - [`InvalidData`](crate::ErrorKind::InvalidData) if a file is truncated or inconsistent, a
+    ///   header or the index has over 100 MB, or a shard lacks a tensor that the index gives to it.
     /// - [`Io`](crate::ErrorKind::Io) if a file cannot be read, or saves never stop replacing it.
-    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is not a regular file.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is neither a regular file nor a
+    ///   folder, or is a folder with no checkpoint or a choice of them.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        if !index::is_index(path) {
-            return Self::open_file(path).map_err(|error| in_file(path, error));
+        if !path.is_dir() {
+            return Self::open_entry_point(path);
         }
-        // A save removes the earlier shards, and the next one reuses their names. So what was opened
-        // belongs together only if the index is still in its place afterwards.
+        // A save that changes the layout can remove a file just after the folder has listed it.
+        let open = || folder::entry_point(path).and_then(|found| Self::open_entry_point(&found));
+        open().or_else(|error| match errors::io_kind(&error) {
+            Some(io::ErrorKind::NotFound) => open(),
+            _ => Err(error),
+        })
+    }
+
+    fn open_entry_point(path: &Path) -> Result<Self> {
+        if !index::is_index(path) {
+            return Self::open_file(path);
+        }
+        // A save replaces the index before it changes any shard that this lists. So what was opened
+        // belongs together if the index is still in its place afterwards.
         for _ in 0..ATTEMPTS_TO_OPEN {
-            let (index, _) = header::open(path).map_err(|error| in_file(path, error))?;
-            let opened = Self::open_shards(path, &index);
-            if !was_replaced(&index, path) {
+            let (index, metadata) = file::open(path)?;
+            let map = index::read(&index, metadata.len()).map_err(|error| in_file(path, error));
+            let opened = map.and_then(|map| Self::open_shards(path, &map));
+            if file::is_at(&index, path) {
                 return opened;
             }
         }
-        let error = Error::io("open", io::ErrorKind::ResourceBusy.into());
         let advice = "saves kept replacing it while its shards were being opened; try again";
-        Err(in_file(path, error.advise(advice)))
+        Err(failed("open", path, io::ErrorKind::ResourceBusy.into()).advise(advice))
     }
 
-    fn open_shards(path: &Path, index: &File) -> Result<Self> {
-        let map = index::read(index).map_err(|error| in_file(path, error))?;
+    fn open_shards(path: &Path, map: &index::WeightMap) -> Result<Self> {
+        let mut listed = Vec::from_iter(map.iter().map(|(name, shard)| (Path::new(shard), name)));
+        listed.sort_by_key(|&(shard, _)| shard);
         let mut whole = Self::empty(path);
-        let shards: BTreeMap<_, _> = map.iter().rev().map(|(name, it)| (it, name)).collect();
-        for (shard, first) in shards {
-            let shard_path = path.with_file_name(shard);
-            let part = Self::open_file(&shard_path).map_err(|error| {
-                let error = error.note(format_args!("{path:?} lists it for tensor {first:?}"));
-                in_file(&shard_path, error)
+        for tensors in listed.chunk_by(|a, b| a.0 == b.0) {
+            let (shard, first) = tensors[0];
+            let mut part = Self::open_file(&path.with_file_name(shard)).map_err(|error| {
+                error.note(excerpt(format_args!(
+                    "{path:?} lists it for tensor {first:?}"
+                )))
             })?;
-            let is_listed_here = |name: &&String| map.get(*name) == Some(shard);
-            if let Some(name) = part.entries.keys().find(|name| !is_listed_here(name)) {
-                let problem = malformed(format_args!("{path:?} does not list it in this shard"));
-                return Err(in_file(&shard_path, in_tensor(name, problem)));
+            for &(_, name) in tensors {
+                let Some((name, entry)) = part.entries.remove_entry(name) else {
+                    let problem = malformed(format_args!("it is missing from its shard {shard:?}"));
+                    return Err(in_file(path, in_tensor(name, problem)));
+                };
+                whole.entries.insert(name, entry);
             }
-            whole.entries.extend(part.entries);
             whole.metadata.extend(part.metadata);
         }
-        match map.iter().find(|it| !whole.entries.contains_key(it.0)) {
-            Some((name, shard)) => {
-                let problem = malformed(format_args!("it is missing from its shard {shard:?}"));
-                Err(in_file(path, in_tensor(name, problem)))
-            }
-            None => Ok(whole),
-        }
+        Ok(whole)
     }
 
     fn empty(path: &Path) -> Self {
@@ -185,24 +192,20 @@ impl Checkpoint {
     }
 
     fn open_file(path: &Path) -> Result<Self> {
-        let (file, size) = header::open(path)?;
-        let (header, data_start) = header::read(&file, size)?;
-        let mut checkpoint = Self::empty(path);
-        let path = path.to_owned();
-        let shard = Arc::new(Shard { path, file });
-        for (name, info) in header.tensors() {
+        let (shard, header) = TensorFile::open(path)?;
+        let (shard, mut checkpoint) = (Arc::new(shard), Self::empty(path));
+        for (name, info) in header.tensors {
             let (start, end) = info.data_offsets;
             let entry = Entry {
                 dtype: info.dtype,
-                shape: info.shape.clone(),
+                shape: info.shape,
                 shard: shard.clone(),
-                offset: data_start + start as u64,
+                offset: shard.data_start + start as u64,
                 bytes: end - start,
             };
             checkpoint.entries.insert(name, entry);
         }
-        let metadata = header.metadata().clone();
-        checkpoint.metadata.extend(metadata.unwrap_or_default());
+        checkpoint.metadata = header.metadata;
         Ok(checkpoint)
     }
 
@@ -216,13 +219,24 @@ impl Checkpoint {
         &self.metadata
     }
 
+    /// Checks that no file has been overwritten in place since it was opened. A load does this by
+    /// itself. Call it after you have read the files yourself, as the example of [`Entry`] does.
+    ///
+    /// # Errors
+    /// [`InvalidData`](crate::ErrorKind::InvalidData) if one has, since what was read may then be a
+    /// mixture, and [`Io`](crate::ErrorKind::Io) if that cannot be found out.
+    pub fn check_unchanged(&self) -> Result<()> {
+        check_files_of(self.entries.values())
+    }
+
     /// Loads every tensor onto the stream's device, with one allocation for each file, and returns
     /// when all have arrived. The [module](super) has an example.
     ///
     /// # Errors
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the GPU has no room,
-    /// [`Io`](crate::ErrorKind::Io) if a read fails, and those of [every transfer](Stager#errors).
-    /// Nothing stays allocated.
+    /// [`Io`](crate::ErrorKind::Io) if a read fails,
+    /// [`InvalidData`](crate::ErrorKind::InvalidData) if a file has been overwritten since it was
+    /// opened, and those of [every transfer](Stager#errors). Nothing stays allocated.
     ///
     /// # Aborts
     /// If [every way of waiting fails](crate#the-one-abort).
@@ -283,6 +297,7 @@ impl Checkpoint {
             let (name, entry) = chosen[index];
             in_file(entry.path(), in_tensor(name, error))
         })?;
+        check_files_of(chosen.iter().map(|(_, entry)| *entry))?;
 
         let tensors = chosen
             .into_iter()
@@ -312,4 +327,10 @@ impl Checkpoint {
         chosen.sort_by_key(|&(_, entry)| (entry.path().as_os_str(), entry.offset));
         Ok(chosen)
     }
+}
+
+fn check_files_of<'a>(entries: impl Iterator<Item = &'a Entry>) -> Result<()> {
+    let mut seen = BTreeSet::new();
+    let mut distinct = entries.filter(|entry| seen.insert(Arc::as_ptr(&entry.shard)));
+    distinct.try_for_each(|entry| entry.shard.check_unchanged())
 }

@@ -1,61 +1,39 @@
 //! The start of a safetensors file: eight bytes of length, and then that much JSON.
 //!
-//! The `safetensors` crate parses and validates the JSON. It wants a whole file in memory for the
-//! rest, so the checks against the file's size are here.
+//! The `safetensors` crate's own parser buffers the JSON at many times its size, names no tensor in
+//! most errors, and writes metadata in a random order. So only its types are used here.
 
-use std::collections::{BTreeMap, HashMap};
-use std::fmt::Display;
-use std::fs::{self, File};
+use std::collections::BTreeMap;
+use std::fmt;
 use std::io::{self, Read};
-use std::path::Path;
 
-use safetensors::tensor::{Metadata, TensorInfo};
-use safetensors::{Dtype, SafeTensorError};
-use serde_json::Value;
+use safetensors::Dtype;
+use safetensors::tensor::TensorInfo;
+use serde::de::{MapAccess, Visitor};
+use serde::ser::SerializeMap;
+use serde::{Deserializer, Serializer};
 
-use crate::error::{Error, ErrorKind, Result};
+use super::errors::{in_tensor, malformed};
+use crate::error::{Error, Result};
 
-/// The longest header that the `safetensors` crate reads or writes.
+/// The longest header that the `safetensors` crate reads or writes. An index has the same limit.
 pub(super) const LONGEST: u64 = 100_000_000;
 
 /// The one key of a header that is not a tensor's name.
 pub(super) const METADATA_KEY: &str = "__metadata__";
 
-const LENGTH_BYTES: usize = size_of::<u64>();
+pub(super) const LENGTH_BYTES: usize = size_of::<u64>();
 
-/// Says which file an error concerns.
-pub(super) fn in_file(path: &Path, error: Error) -> Error {
-    error.within(format_args!("{path:?}"))
+const TRUNCATED: &str = "the file is truncated, so fetch it again";
+
+#[derive(Default)]
+pub(super) struct Header {
+    pub metadata: BTreeMap<String, String>,
+    pub tensors: BTreeMap<String, TensorInfo>,
 }
 
-/// Says which tensor an error concerns.
-pub(super) fn in_tensor(name: &str, error: Error) -> Error {
-    error.within(format_args!("tensor {name:?}"))
-}
-
-/// An error for a file's contents. A parser's message may quote them, so it is made printable.
-pub(super) fn malformed(problem: impl Display) -> Error {
-    let printable = |c: char| if c.is_control() { '\u{fffd}' } else { c };
-    let message: String = problem.to_string().chars().map(printable).collect();
-    Error::new(ErrorKind::InvalidData, message)
-}
-
-/// Opens a regular file, and gives its size. Opening a pipe could block for ever, so it looks first.
-pub(super) fn open(path: &Path) -> Result<(File, u64)> {
-    let failed = |cause| Error::io("open", cause);
-    if !fs::metadata(path).map_err(failed)?.is_file() {
-        return Err(Error::invalid(
-            "it is not a regular file; name a `.safetensors` file, or the `.index.json` of shards",
-        ));
-    }
-    let file = File::open(path).map_err(failed)?;
-    let size = file.metadata().map_err(failed)?.len();
-    Ok((file, size))
-}
-
-/// Reads the header of a file of `size` bytes, and gives it with the offset of the data.
-pub(super) fn read(mut file: &File, size: u64) -> Result<(Metadata, u64)> {
-    const TRUNCATED: &str = "the file is truncated, so fetch it again";
+/// Reads the JSON of a file of `size` bytes.
+pub(super) fn read(mut file: impl Read, size: u64) -> Result<Vec<u8>> {
     let mut read = |to: &mut [u8]| match file.read_exact(to) {
         Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => Err(malformed(format_args!(
             "its {size} bytes end inside the header; {TRUNCATED}"
@@ -67,32 +45,84 @@ pub(super) fn read(mut file: &File, size: u64) -> Result<(Metadata, u64)> {
     let len = u64::from_le_bytes(len);
     if len > LONGEST {
         return Err(malformed(format_args!(
-            "it is no safetensors file, since its header would have {len} bytes; \
-             it may be a pickle, or a Git LFS pointer to the real file"
+            "it is no safetensors file, since its header would have {len} bytes and the limit is \
+             100 MB; it may be a pickle, or a Git LFS pointer to the real file"
         )));
     }
     let mut json = vec![0; len.min(size) as usize];
-    read(&mut json)?;
-    let header: Metadata = serde_json::from_slice(&json).map_err(|cause| {
-        let general = || malformed(format_args!("its header is not valid: {cause}"));
-        find_culprit(&json).unwrap_or_else(general)
-    })?;
+    read(&mut json).map(|()| json)
+}
 
-    let start = LENGTH_BYTES as u64 + len;
-    let (found, needed) = (size.saturating_sub(start), header.data_len() as u64);
-    if found == needed {
-        return Ok((header, start));
+/// Parses a header, and checks that its tensors fill the `data_bytes` after it exactly.
+pub(super) fn parse(json: &[u8], data_bytes: u64) -> Result<Header> {
+    let invalid =
+        |cause: &dyn fmt::Display| malformed(format_args!("its header is not valid: {cause}"));
+    let json = str::from_utf8(json).map_err(|cause| invalid(&cause))?;
+    let (mut parser, mut culprit) = (serde_json::Deserializer::from_str(json), None);
+    let header = parser.deserialize_map(HeaderVisitor(&mut culprit));
+    let header = header.and_then(|header| parser.end().map(|()| header));
+    let header = header.map_err(|cause| match culprit {
+        Some(name) => in_tensor(&name, invalid(&cause)),
+        None => invalid(&cause),
+    })?;
+    check_offsets(&header.tensors, data_bytes).map(|()| header)
+}
+
+/// If a tensor's entry cannot be parsed, it leaves that tensor's name.
+struct HeaderVisitor<'a>(&'a mut Option<String>);
+
+impl<'de> Visitor<'de> for HeaderVisitor<'_> {
+    type Value = Header;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a map of tensors")
     }
-    let end = |name: &String| header.info(name).map_or(0, |it| it.data_offsets.1 as u64);
+
+    fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Header, M::Error> {
+        let mut header = Header::default();
+        while let Some(name) = map.next_key::<String>()? {
+            if name == METADATA_KEY {
+                header.metadata = map.next_value::<Option<_>>()?.unwrap_or_default();
+                continue;
+            }
+            let info = map
+                .next_value()
+                .inspect_err(|_| *self.0 = Some(name.clone()))?;
+            header.tensors.insert(name, info);
+        }
+        Ok(header)
+    }
+}
+
+fn check_offsets(tensors: &BTreeMap<String, TensorInfo>, found: u64) -> Result<()> {
+    let mut tensors = Vec::from_iter(tensors);
+    tensors.sort_by_key(|(_, info)| info.data_offsets);
+    let mut needed = 0;
+    for (name, info) in &tensors {
+        let (dtype, shape, (start, end)) = (info.dtype, &info.shape, info.data_offsets);
+        if bytes_of(dtype, shape).is_none_or(|bytes| end.checked_sub(start) != Some(bytes)) {
+            let problem = malformed(format_args!(
+                "bytes {start} to {end} do not fit {dtype} {shape:?}"
+            ));
+            return Err(in_tensor(name, problem));
+        }
+        if start as u64 != needed {
+            let problem = "its data does not start where that of the tensor before it ends";
+            return Err(in_tensor(name, malformed(problem)));
+        }
+        needed = end as u64;
+    }
+    if found == needed {
+        return Ok(());
+    }
     let sizes = format!("the header describes {needed} bytes of data and the file has {found}");
-    Err(
-        match header.offset_keys().iter().find(|it| end(it) > found) {
-            Some(name) => in_tensor(name, malformed(format_args!("{sizes}; {TRUNCATED}"))),
-            None => malformed(format_args!(
-                "{sizes}, so there is more after the last tensor"
-            )),
-        },
-    )
+    let cut_short = tensors.iter().find(|it| it.1.data_offsets.1 as u64 > found);
+    Err(match cut_short {
+        Some((name, _)) => in_tensor(name, malformed(format_args!("{sizes}; {TRUNCATED}"))),
+        None => malformed(format_args!(
+            "{sizes}, so there is more after the last tensor"
+        )),
+    })
 }
 
 /// The bytes of a tensor, unless they overflow or are no whole number.
@@ -104,45 +134,28 @@ pub(super) fn bytes_of(dtype: Dtype, shape: &[usize]) -> Option<usize> {
     bits.is_multiple_of(8).then_some(bits / 8)
 }
 
-/// Most of the parser's errors name no tensor. This goes through a header that it refused one
-/// tensor at a time, to find the one at fault.
-fn find_culprit(json: &[u8]) -> Option<Error> {
-    let mut entries: BTreeMap<String, Value> = serde_json::from_slice(json).ok()?;
-    entries.remove(METADATA_KEY);
-    let mut tensors = Vec::new();
-    for (name, entry) in entries {
-        let info: TensorInfo = match serde_json::from_value(entry) {
-            Ok(info) => info,
-            Err(cause) => return Some(in_tensor(&name, malformed(cause))),
-        };
-        let (dtype, shape, (start, end)) = (info.dtype, &info.shape, info.data_offsets);
-        if bytes_of(dtype, shape).is_none_or(|bytes| end.checked_sub(start) != Some(bytes)) {
-            let problem = format!("{dtype} {shape:?} does not fit bytes {start} to {end}");
-            return Some(in_tensor(&name, malformed(problem)));
-        }
-        tensors.push((name, info));
-    }
-    tensors.sort_by_key(|(_, info)| info.data_offsets);
-    let Err(SafeTensorError::InvalidOffset(name)) = Metadata::new(None, tensors) else {
-        return None;
-    };
-    let problem = malformed("its data does not start where that of the tensor before it ends");
-    Some(in_tensor(&name, problem))
-}
-
 /// The bytes that go before the data of these tensors, which are in the order of their offsets.
-pub(super) fn encode(
-    metadata: &HashMap<String, String>,
-    tensors: Vec<(String, TensorInfo)>,
+pub(super) fn encode<'a>(
+    metadata: &BTreeMap<String, String>,
+    tensors: impl Iterator<Item = (&'a str, TensorInfo)>,
 ) -> Result<Vec<u8>> {
-    let refused = |cause: &dyn Display| Error::invalid(format!("there can be no header: {cause}"));
-    let metadata = (!metadata.is_empty()).then(|| metadata.clone());
-    let header = Metadata::new(metadata, tensors).map_err(|cause| refused(&cause))?;
-    let mut json = serde_json::to_vec(&header).map_err(|cause| refused(&cause))?;
+    let mut json = Vec::new();
+    let write = || {
+        let mut serializer = serde_json::Serializer::new(&mut json);
+        let mut map = serializer.serialize_map(None)?;
+        map.serialize_entry(METADATA_KEY, metadata)?;
+        for (name, info) in tensors {
+            map.serialize_entry(name, &info)?;
+        }
+        map.end()
+    };
+    write().map_err(Error::other)?;
     // Readers map the file and view tensors in place, so the data starts aligned for any type.
     json.resize(json.len().next_multiple_of(LENGTH_BYTES), b' ');
     if json.len() as u64 > LONGEST {
-        return Err(refused(&"the names and metadata take over 100 MB"));
+        return Err(Error::invalid(
+            "the names and metadata take over 100 MB, the limit of a header; save more shards",
+        ));
     }
     Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
 }

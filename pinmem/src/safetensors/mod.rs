@@ -21,11 +21,14 @@
 //! ```
 
 mod checkpoint;
+mod errors;
+mod file;
+mod folder;
 mod header;
 mod index;
-mod replace;
-mod saver;
+mod names;
+mod save;
 
 pub use ::safetensors::Dtype;
 pub use checkpoint::{Checkpoint, Entry, Tensor};
-pub use saver::Saver;
+pub use save::Saver;

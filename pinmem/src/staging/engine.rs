@@ -5,13 +5,13 @@ use super::layout::ALIGN;
 use super::pipeline::{Pipeline, Resources};
 use super::plan::StagingPlan;
 use super::progress::{self, Observer};
-use super::segments::{self, RangeError};
+use super::segments::{self, RangeError, Segment};
 use super::workers::Workers;
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{AllocOptions, PinnedBuffer};
 use crate::os::parallel::cores;
-use crate::size::MIB;
+use crate::size::{MIB, Size};
 use crate::sync::Mutex;
 use crate::transfer::Stream;
 use crate::transfer::endpoint::sealed::Submission;
@@ -76,9 +76,7 @@ impl Engine {
         let ring_bytes = wished.min(max_bytes.unwrap_or(DEFAULT_MAX_BYTES)) / ALIGN * ALIGN;
         Self {
             device: device.clone(),
-            // A thread needs a slice to work on while the GPU copies another, and the smallest slice
-            // has 64 KiB. More threads than that allows would only wait.
-            threads: threads.min(ring_bytes.div_ceil(128 << 10)),
+            threads: usable_threads(threads, ring_bytes),
             ring_bytes,
             direct_up_to,
             alloc,
@@ -106,6 +104,18 @@ impl Engine {
         let submission = self.begin(stream)?;
         let segments = plan.take_segments(&submission)?;
         let total = segments.iter().map(|segment| segment.device.len).sum();
+        let align = segments
+            .iter()
+            .filter_map(Segment::block)
+            .fold(ALIGN, usize::max);
+        if self.ring_bytes < 2 * align {
+            let (block, least) = (Size::of(align), Size::of(2 * align));
+            let message = format!(
+                "direct I/O on this file system takes blocks of {block}, \
+                 so the stager needs at least {least}; raise `max_bytes`"
+            );
+            return Err(Error::invalid(message).into());
+        }
         let lists = segments::into_lists(segments)?;
         if lists.is_empty() {
             return Ok(());
@@ -115,10 +125,11 @@ impl Engine {
             none => none.insert(self.alloc.zeroed(&self.device, self.ring_bytes)?),
         };
         // Direct I/O needs aligned memory, and CUDA aligns a small allocation only to 512 bytes.
-        let start = ring.as_ptr().addr().wrapping_neg() % ALIGN;
-        let len = (ring.len() - start) / ALIGN * ALIGN;
+        let start = ring.as_ptr().addr().wrapping_neg() % align;
+        let len = (ring.len() - start) / align * align;
         let resources = Resources {
             ring: &mut ring[start..start + len],
+            align,
             cursor: &mut self.cursor,
             workers: &mut self.workers,
             threads: self.threads,
@@ -127,4 +138,10 @@ impl Engine {
         // SAFETY: the plan holds the device memory until this function returns.
         unsafe { Pipeline::run(&stream.raw, &count, resources, &lists, caller) }
     }
+}
+
+/// A thread needs a slice to work on while the GPU copies another, and the smallest slice has 64 KiB.
+/// More threads than the ring allows that would only wait.
+pub(super) fn usable_threads(wished: usize, ring_bytes: usize) -> usize {
+    wished.clamp(1, ring_bytes.div_ceil(128 << 10))
 }

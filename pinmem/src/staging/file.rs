@@ -16,9 +16,7 @@ use super::copy::Stores;
 use super::io::{ENDED, FULL, Outcome, repeat};
 use super::layout::ALIGN;
 use crate::error::{Error, Result};
-
-#[repr(align(4096))]
-struct Block([u8; ALIGN]);
+use crate::os::files;
 
 /// A file, with what a transfer must know of it.
 #[derive(Clone, Copy)]
@@ -26,7 +24,8 @@ pub(super) struct OpenFile<'a> {
     pub file: &'a File,
     /// The same for every handle of one file on Unix, and elsewhere for one handle.
     pub identity: (u64, u64),
-    pub is_direct: bool,
+    /// The size of its blocks if it is open for direct I/O: a power of two, and at least [`ALIGN`].
+    pub block: Option<usize>,
     /// Whether writes go to the end of the file, wherever they are aimed.
     pub appends: bool,
 }
@@ -40,21 +39,21 @@ impl<'a> OpenFile<'a> {
         };
         #[cfg(not(unix))]
         let identity = (0, std::ptr::from_ref(file).addr() as u64);
-        let flags = flags::read(file).map_err(|cause| Error::io("fcntl", cause))?;
+        let flags = files::flags(file).map_err(|cause| Error::io("fcntl", cause))?;
         Ok(Self {
             file,
             identity,
-            is_direct: flags.direct,
+            block: flags.direct_align.map(|align| align.max(ALIGN)),
             appends: flags.append,
         })
     }
 
-    /// For a direct file, `to` lies as far past a multiple of [`ALIGN`] as `offset` does.
+    /// For a direct file, `to` lies as far past a multiple of its block size as `offset` does.
     pub fn read(&self, offset: u64, to: &mut [u8], stores: Stores) -> Outcome {
         thread_local!(static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
 
         // Direct I/O involves no stores of the CPU's.
-        if stores == Stores::Cached || self.is_direct {
+        if stores == Stores::Cached || self.block.is_some() {
             return self.read_in_place(offset, to);
         }
         // The kernel copies through the caches, so it gets a buffer that stays in this core's, and
@@ -76,18 +75,20 @@ impl<'a> OpenFile<'a> {
         repeat("read", to.len(), ENDED, |done| {
             let (offset, to) = (offset + done as u64, &mut to[done..]);
             let (len, skew) = self.next_step(offset, to.len());
-            let Some(skew) = skew else {
+            let Some((skew, size)) = skew.zip(self.block) else {
                 return read_at(self.file, &mut to[..len], offset);
             };
-            let mut block = Block([0; ALIGN]);
-            let end = read_at(self.file, &mut block.0, offset - skew as u64)?;
+            let mut room = vec![0; 2 * size];
+            let start = room.as_ptr().addr().wrapping_neg() % size;
+            let block = &mut room[start..start + size];
+            let end = read_at(self.file, block, offset - skew as u64)?;
             let count = end.saturating_sub(skew).min(len);
-            to[..count].copy_from_slice(&block.0[skew..skew + count]);
+            to[..count].copy_from_slice(&block[skew..skew + count]);
             Ok(count)
         })
     }
 
-    /// For a direct file, `from` lies as far past a multiple of [`ALIGN`] as `offset` does.
+    /// For a direct file, `from` lies as far past a multiple of its block size as `offset` does.
     pub fn write(&self, offset: u64, from: &[u8]) -> Outcome {
         repeat("write", from.len(), FULL, |done| {
             let (offset, from) = (offset + done as u64, &from[done..]);
@@ -96,22 +97,37 @@ impl<'a> OpenFile<'a> {
             // Writing a partial block whole would need the right to read the rest of it, could
             // undo another writer's change there, and could lengthen the file. The page cache has
             // none of those problems, so such a block goes through it, as in `dd`.
-            match skew {
-                Some(_) => flags::without_direct(self.file, write),
-                None => write(),
+            let cached = || files::without_direct(self.file, write);
+            if skew.is_some() {
+                return cached();
             }
+            // A limit on the file's size cuts a write short, and "invalid" is all that direct I/O
+            // then says. Through the page cache the write either works or fails with its real cause.
+            write().or_else(|cause| match (cause.kind(), self.block) {
+                (io::ErrorKind::InvalidInput, Some(_)) => cached(),
+                _ => Err(cause),
+            })
         })
     }
 
     /// How many of `len` bytes at `offset` one call can move. If they are only part of a direct
     /// file's block, also how far into the block they start.
     fn next_step(&self, offset: u64, len: usize) -> (usize, Option<usize>) {
-        match (offset % ALIGN as u64) as usize {
-            _ if !self.is_direct => (len, None),
-            0 if len >= ALIGN => (len / ALIGN * ALIGN, None),
-            skew => (len.min(ALIGN - skew), Some(skew)),
+        let Some(block) = self.block else {
+            return (len, None);
+        };
+        match (offset % block as u64) as usize {
+            0 if len >= block => (len / block * block, None),
+            skew => (len.min(block - skew), Some(skew)),
         }
     }
+}
+
+/// Fills `to` from `offset` in a file that is not direct, whatever the file's own position is.
+#[cfg(feature = "safetensors")]
+pub(crate) fn read_exact_at(file: &File, offset: u64, to: &mut [u8]) -> Result<()> {
+    let read = OpenFile::inspect(file)?.read_in_place(offset, to);
+    read.map_err(|failure| failure.error)
 }
 
 fn read_at(file: &File, to: &mut [u8], offset: u64) -> io::Result<usize> {
@@ -126,54 +142,4 @@ fn write_at(file: &File, from: &[u8], offset: u64) -> io::Result<usize> {
     return file.write_at(from, offset);
     #[cfg(windows)]
     return file.seek_write(from, offset);
-}
-
-#[derive(Default)]
-struct Flags {
-    direct: bool,
-    append: bool,
-}
-
-#[cfg(target_os = "linux")]
-mod flags {
-    use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
-
-    use super::{File, Flags, io};
-    use crate::sync::{Mutex, lock};
-
-    /// Held while a file's `O_DIRECT` is off. Another transfer that looked then would take the file
-    /// for an ordinary one, and fail once the flag was back.
-    static SWITCHING: Mutex<()> = Mutex::new(());
-
-    pub fn read(file: &File) -> io::Result<Flags> {
-        let _switching = lock(&SWITCHING);
-        let flags = fcntl_getfl(file)?;
-        Ok(Flags {
-            direct: flags.contains(OFlags::DIRECT),
-            append: flags.contains(OFlags::APPEND),
-        })
-    }
-
-    pub fn without_direct<T>(file: &File, call: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        let _switching = lock(&SWITCHING);
-        let flags = fcntl_getfl(file)?;
-        fcntl_setfl(file, flags - OFlags::DIRECT)?;
-        let result = call();
-        fcntl_setfl(file, flags)?;
-        result
-    }
-}
-
-/// Other systems do not tell how a file was opened.
-#[cfg(not(target_os = "linux"))]
-mod flags {
-    use super::{File, Flags, io};
-
-    pub fn read(_: &File) -> io::Result<Flags> {
-        Ok(Flags::default())
-    }
-
-    pub fn without_direct<T>(_: &File, call: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        call()
-    }
 }

@@ -10,7 +10,7 @@
 use super::copy::Stores;
 use crate::size::MIB;
 
-/// Pieces and slices start on multiples of this, which suits pages and direct I/O.
+/// Pieces and slices start on multiples of this, or of a direct file's larger block size.
 pub(super) const ALIGN: usize = 4096;
 
 /// The sizes of one transfer's parts, in bytes.
@@ -30,9 +30,10 @@ pub(super) struct ChunkLayout {
 }
 
 impl ChunkLayout {
-    /// A layout in which the CPU writes past its caches. `ring` is a multiple of [`ALIGN`].
-    pub fn new(total: usize, ring: usize, threads: usize) -> Self {
-        let aligned = |bytes: usize| (bytes / ALIGN).max(1) * ALIGN;
+    /// A layout in which the CPU writes past its caches. Pieces and slices start on multiples of
+    /// `align`, and `ring` is one.
+    pub fn new(total: usize, ring: usize, threads: usize, align: usize) -> Self {
+        let aligned = |bytes: usize| (bytes / align).max(1) * align;
         // The CPU and the GPU overlap on all pieces but one, so the data should make eight and the
         // ring hold four. The limits keep the gaps on the link few, and the ring in the cache.
         let piece = aligned((total / 8).clamp(256 << 10, 4 * MIB).min(ring / 4));

@@ -18,6 +18,8 @@ mod segments;
 mod stager;
 mod workers;
 
+#[cfg(feature = "safetensors")]
+pub(crate) use file::read_exact_at;
 pub use options::StagerOptions;
 pub use plan::StagingPlan;
 pub use progress::Progress;

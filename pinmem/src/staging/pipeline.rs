@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::io::Outcome;
 use super::job::{CopyQueue, Handler, Job};
-use super::layout::{ALIGN, ChunkLayout, is_long};
+use super::layout::{ChunkLayout, is_long};
 use super::segments::{RangeError, SegmentList};
 use super::workers::Workers;
 use crate::api::{Direction, RawEvent, RawStream};
@@ -37,9 +37,11 @@ pub(super) struct Pipeline<'a> {
     failure: Mutex<Option<RangeError>>,
 }
 
-/// What a transfer borrows from its stager. The ring starts and ends on multiples of [`ALIGN`].
+/// What a transfer borrows from its stager.
 pub(super) struct Resources<'a> {
     pub ring: &'a mut [u8],
+    /// The ring starts and ends on multiples of this, which suits every file of the transfer.
+    pub align: usize,
     /// Where in the ring the last download to memory or to a writer ended.
     pub cursor: &'a mut usize,
     pub workers: &'a mut Workers,
@@ -68,7 +70,7 @@ impl<'a> Pipeline<'a> {
         for lists in lists.chunk_by(SegmentList::may_run_beside) {
             let list = &lists[0];
             if let Some(handler) = &mut caller {
-                let layout = ChunkLayout::new(list.len(), resources.ring.len(), 1);
+                let layout = ChunkLayout::new(list.len(), resources.ring.len(), 1, resources.align);
                 let layout = match list.direction() {
                     // The reader writes the ring itself, with ordinary stores.
                     Direction::Upload => layout.caching(list.len()),
@@ -97,7 +99,7 @@ impl<'a> Pipeline<'a> {
         // Each worker must be woken, so n of them take at most n * WAKE_COST to start and
         // total / n to copy. That sum is least at n = sqrt(total / WAKE_COST).
         let threads = (total / WAKE_COST).isqrt().clamp(1, most);
-        let layout = ChunkLayout::new(total, ring, threads);
+        let layout = ChunkLayout::new(total, ring, threads, resources.align);
         let layout = match upload {
             true => layout.caching(cached_bytes(list, ring, threads)),
             false => layout.starting_at(resources.cursor),
@@ -118,8 +120,9 @@ impl<'a> Pipeline<'a> {
     /// Linux locks a file for each write to it, and the threads that wait for that lock spin. On an
     /// H200 host one file took 3.7 GB/s from any number of threads, and 16 files took 39 GB/s.
     fn write_files(&self, resources: &mut Resources<'_>, lists: &[SegmentList<'_>]) {
-        let threads = resources.threads.min(lists.len());
-        let part = resources.ring.len() / threads / ALIGN * ALIGN;
+        let (align, blocks) = (resources.align, resources.ring.len() / resources.align);
+        let threads = resources.threads.min(lists.len()).min(blocks);
+        let part = blocks / threads * align;
         let waiting = Mutex::new(lists.iter());
         let next = || lock(&waiting).next();
         let parts = Mutex::new(resources.ring.chunks_exact_mut(part).take(threads));
@@ -135,7 +138,7 @@ impl<'a> Pipeline<'a> {
                 return;
             };
             while let Some(list) = next() {
-                let mut layout = ChunkLayout::new(list.len(), part, 1);
+                let mut layout = ChunkLayout::new(list.len(), part, 1, align);
                 // No other thread could take a slice, so each piece is one write.
                 layout.slice = layout.piece;
                 self.run_job(list, layout, ring, |job| {

@@ -208,7 +208,7 @@ mod tests {
             let (threads, upload) = (rng.usize(1..17), rng.bool());
             let ring = ALIGN * (1 + (rng.usize(..8192) >> rng.u32(..13)));
             let mut layout =
-                ChunkLayout::new(total, ring, threads).starting_at(&mut rng.usize(..ring));
+                ChunkLayout::new(total, ring, threads, ALIGN).starting_at(&mut rng.usize(..ring));
             if upload && rng.bool() {
                 layout = layout.caching(rng.usize(..2 * total).min(total));
             }

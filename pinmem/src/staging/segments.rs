@@ -9,7 +9,6 @@ use std::ops::Range;
 use super::copy::{DisjointSlice, Gather, Stores};
 use super::file::OpenFile;
 use super::io::Outcome;
-use super::layout::ALIGN;
 use crate::api::Direction;
 use crate::error::Error;
 use crate::memory::Span;
@@ -40,6 +39,11 @@ pub(super) struct Segment<'a> {
 impl Segment<'_> {
     fn end(&self) -> usize {
         self.start + self.device.len
+    }
+
+    /// The block size of its file, if that is open for direct I/O.
+    pub fn block(&self) -> Option<usize> {
+        self.file()?.0.block
     }
 
     fn file(&self) -> Option<(&OpenFile<'_>, u64)> {
@@ -98,9 +102,9 @@ pub(super) fn into_lists(segments: Vec<Segment<'_>>) -> Result<Vec<SegmentList<'
         let key = written.map(|(file, _)| file.identity);
         let number = *open.entry(key).or_insert(lists.len());
         let mut start = lists.get(number).map_or(0, SegmentList::len);
-        if let Some((_, offset)) = file.filter(|(file, _)| file.is_direct) {
+        if let Some(((_, offset), block)) = file.zip(segment.block()) {
             // A list's positions are aligned as the ring is. This gap aligns them as the file is.
-            start += (offset as usize).wrapping_sub(start) % ALIGN;
+            start += (offset as usize).wrapping_sub(start) % block;
         }
         segment.start = start;
         match lists.get_mut(number) {

@@ -6,7 +6,7 @@ use std::io::{Read, Write};
 use std::ops::Range;
 
 use super::copy::Gather;
-use super::engine::Engine;
+use super::engine::{Engine, usable_threads};
 use super::job::Handler;
 use super::plan::StagingPlan;
 use super::segments::{Host, RangeError};
@@ -62,6 +62,23 @@ impl Stager {
     /// A stager with the defaults. [`StagerOptions`](crate::StagerOptions) gives more control.
     pub fn new(device: &Device) -> Self {
         Self(Engine::new(device, None, None, AllocOptions::new()))
+    }
+
+    /// Copies on at most this many threads from now on, and at least on the caller's. Use it when the
+    /// share of the cores changes, as when other ranks start. The ring keeps the size that
+    /// [`StagerOptions::threads`](crate::StagerOptions::threads) gave it.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # let device = pinmem::Device::new(0)?;
+    /// let (cores, ranks) = (16, 8);
+    /// let mut stager = pinmem::Stager::new(&device);
+    /// stager.set_threads(cores / ranks);
+    /// assert!(format!("{stager:?}").contains("threads: 2"));
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn set_threads(&mut self, threads: usize) {
+        self.0.threads = usable_threads(threads, self.0.ring_bytes);
     }
 
     /// Copies a slice to the GPU. One that is small, or pinned already, goes directly.

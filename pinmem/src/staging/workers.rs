@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use super::dispatch::Dispatcher;
-use crate::os::fork;
+use crate::os::{fork, signals};
 
 #[derive(Default)]
 pub(super) struct Workers {
@@ -19,7 +19,7 @@ impl Workers {
         while self.threads.len() < workers {
             let (dispatcher, builder) = (self.dispatcher.clone(), thread::Builder::new());
             let builder = builder.name("pinmem-stage".into());
-            match builder.spawn(move || dispatcher.run_worker()) {
+            match signals::blocked_in(|| builder.spawn(move || dispatcher.run_worker())) {
                 Ok(thread) => self.threads.push(thread),
                 Err(_) => break,
             }

@@ -50,6 +50,10 @@ fn a_named_file_is_measured_even_if_it_takes_longer_than_the_timeout() {
     let report = json(with_file(cli(), &path), "load", 0);
     assert_eq!(result(&report, "load/checkpoint")["bytes"], 5_000_000);
 
+    fs::write(folder.path().join("model.safetensors"), checkpoint(70_000)).unwrap();
+    let report = json(with_file(cli(), folder.path()), "load", 0);
+    assert_eq!(result(&report, "load/checkpoint")["bytes"], 70_000);
+
     // A load now makes twenty copies of 2 MiB, one at a time. The run ends when it is checked.
     fs::write(&path, checkpoint(40 << 20)).unwrap();
     let slow = simulated_cli("delay=cuMemcpyHtoDAsync:200,fail=cuMemcpyDtoHAsync");

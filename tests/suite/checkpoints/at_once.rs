@@ -1,15 +1,14 @@
 //! Saves and loads of one sharded checkpoint from several threads.
 
-use std::ffi::CString;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::{fs, thread};
 
 use pinmem::Stager;
 use pinmem::safetensors::{Checkpoint, Dtype, Saver};
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::TempDir;
 
 use super::INDEX;
+use crate::faults::intercept::{self, Answer, intercepting};
 use crate::support::Rig;
 
 const SHARDS: usize = 8;
@@ -23,6 +22,7 @@ fn save_each(rig: &Rig, index: &Path, numbers: impl IntoIterator<Item = u8>) {
             saver.tensor(format!("t{shard}"), Dtype::U8, &[1], &gpu);
         }
         saver
+            .sync(false)
             .save_shards(&mut stager, &stream, index, SHARDS)
             .unwrap();
     }
@@ -53,40 +53,42 @@ fn a_load_during_saves_gets_all_its_tensors_from_one_of_them() {
     });
 }
 
-/// Whether the file system of `TMPDIR` has what the manual requires for saves at once.
-#[allow(unsafe_code)]
-fn can_exchange_names() -> bool {
-    let files = [(); 2].map(|()| NamedTempFile::new().unwrap());
-    let [a, b] = files
-        .each_ref()
-        .map(|it| CString::new(it.path().as_os_str().as_bytes()).unwrap());
-    let (here, flag) = (libc::AT_FDCWD, libc::RENAME_EXCHANGE);
-    // SAFETY: both paths end in NUL.
-    unsafe {
-        libc::syscall(
-            libc::SYS_renameat2,
-            here,
-            a.as_ptr(),
-            here,
-            b.as_ptr(),
-            flag,
-        ) == 0
+#[test]
+fn saves_at_once_leave_one_whole_checkpoint_and_no_other_file() {
+    let (rig, folder) = (Rig::simulated(""), TempDir::new().unwrap());
+    let (index, mut stager) = (folder.path().join(INDEX), Stager::new(&rig.device));
+    let save_at_once = || {
+        thread::scope(|threads| {
+            for first in [0, 80, 160] {
+                let (rig, index) = (&rig, &index);
+                threads.spawn(move || save_each(rig, index, first..first + 80));
+            }
+        })
+    };
+    // NFS refuses every flag of `renameat2`, such as the one that exchanges two names.
+    let as_nfs = |_, args: [u64; 6]| match args[4] as u32 {
+        0 => Answer::Proceed,
+        _ => Answer::Fail(libc::EINVAL),
+    };
+    match intercept::is_possible() {
+        true => intercepting(&[libc::SYS_renameat2], as_nfs, save_at_once),
+        false => save_at_once(),
     }
+    assert_from_one_save(&rig, &mut stager, &index);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1 + SHARDS);
 }
 
 #[test]
-fn saves_at_once_leave_one_whole_checkpoint_and_no_other_file() {
-    if !can_exchange_names() {
-        return eprintln!("skipped: the file system of TMPDIR cannot exchange two names");
-    }
+fn saves_of_several_models_in_one_folder_leave_each_other_alone() {
     let (rig, folder) = (Rig::simulated(""), TempDir::new().unwrap());
-    let (index, mut stager) = (folder.path().join(INDEX), Stager::new(&rig.device));
+    let indexes = ["a", "b", "c"].map(|stem| folder.path().join(INDEX.replace("model", stem)));
     thread::scope(|threads| {
-        for first in [0, 80, 160] {
-            let (rig, index) = (&rig, &index);
-            threads.spawn(move || save_each(rig, index, first..first + 80));
+        for index in &indexes {
+            threads.spawn(|| save_each(&rig, index, 0..40));
         }
     });
-    assert_from_one_save(&rig, &mut stager, &index);
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1 + SHARDS);
+    for index in &indexes {
+        assert_from_one_save(&rig, &mut Stager::new(&rig.device), index);
+    }
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 3 * (1 + SHARDS));
 }

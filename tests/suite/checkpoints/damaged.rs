@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use super::{INDEX, SINGLE, Store, model, reference};
 use crate::support::{Rig, refused};
 
-fn file_with(header: &str, data: usize) -> Vec<u8> {
+pub(super) fn file_with(header: &str, data: usize) -> Vec<u8> {
     let len = (header.len() as u64).to_le_bytes();
     [&len, header.as_bytes(), &vec![0; data]].concat()
 }
@@ -59,7 +59,7 @@ fn a_truncated_or_inconsistent_file_is_named_with_its_tensor() {
         check(&file_with(&header, 12), r#"tensor "bad\n""#);
     }
     refused(
-        Checkpoint::open(&folder),
+        Checkpoint::open("/dev/null"),
         ErrorKind::InvalidInput,
         "not a regular file",
     );
@@ -106,8 +106,8 @@ fn an_index_that_disagrees_with_its_shards_is_named_with_the_tensor() {
     );
     malformed(
         &with("mask", json!("a.safetensors")),
-        "b.safetensors",
-        "tensor \"mask\"",
+        INDEX,
+        "\"mask\": it is missing from its shard \"a.safetensors\"",
     );
     malformed(
         &with("mask", json!("../b.safetensors")),

@@ -10,6 +10,7 @@ use tempfile::NamedTempFile;
 
 use super::plan::odd_size;
 use super::{LARGE, MIB, small};
+use crate::faults::intercept::{self, Answer, intercepting};
 use crate::support::{Rig, assert_same, pattern, refused};
 
 /// A file with these contents, on a file system that has direct I/O, and a handle with `options`.
@@ -144,4 +145,61 @@ fn two_stagers_may_write_neighbouring_ranges_through_one_handle() {
     });
     assert_same(&fs::read(&named).unwrap(), &data);
     assert!(is_direct(&file));
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_file_system_with_larger_blocks_gets_them() {
+    const BLOCK: u64 = 64 << 10;
+    if !intercept::is_possible() {
+        return;
+    }
+    let (rig, data) = (Rig::simulated(""), pattern(MIB + 12_345, 6));
+    let ((_input, from), (output, to)) = (direct(&data, false), direct(&[], true));
+    let mut whole_blocks = 0;
+    let large_blocks = |call, args: [u64; 6]| {
+        let file = [&from, &to]
+            .into_iter()
+            .find(|it| it.as_raw_fd() as u64 == args[0]);
+        match (call, file.filter(|file| is_direct(file))) {
+            (libc::SYS_statx, Some(_)) if args[3] as u32 == libc::STATX_DIOALIGN => {
+                // SAFETY: the caller is in this process, and is blocked while it lends the buffer.
+                unsafe {
+                    let stat = args[4] as *mut libc::statx;
+                    stat.write_bytes(0, 1);
+                    (*stat).stx_mask = libc::STATX_DIOALIGN;
+                    (*stat).stx_dio_offset_align = BLOCK as u32;
+                }
+                Answer::Pretend
+            }
+            (libc::SYS_statx, _) | (_, None) => Answer::Proceed,
+            _ if (args[1] | args[2] | args[3]).is_multiple_of(BLOCK) => {
+                whole_blocks += args[2] / BLOCK;
+                Answer::Proceed
+            }
+            _ => Answer::Fail(libc::EINVAL),
+        }
+    };
+    let calls = [libc::SYS_statx, libc::SYS_pread64, libc::SYS_pwrite64];
+    intercepting(&calls, large_blocks, || {
+        let mut gpu = rig.gpu::<u8>(data.len() - 5000);
+        for options in [small(), StagerOptions::new().max_bytes(140 << 10)] {
+            let mut stager = options.build(&rig.device).unwrap();
+            stager
+                .upload_file(&rig.stream, &from, 5000, &mut gpu)
+                .unwrap();
+            stager.download_file(&rig.stream, &gpu, &to, 777).unwrap();
+            assert_same(&fs::read(&output).unwrap()[777..], &data[5000..]);
+        }
+        let mut tiny = StagerOptions::new()
+            .max_bytes(64 << 10)
+            .build(&rig.device)
+            .unwrap();
+        let result = tiny.upload_file(&rig.stream, &from, 0, &mut gpu);
+        refused(result, ErrorKind::InvalidInput, "raise `max_bytes`");
+    });
+    assert!(
+        whole_blocks >= 4 * 15,
+        "only {whole_blocks} blocks went directly"
+    );
 }

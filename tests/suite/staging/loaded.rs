@@ -40,11 +40,12 @@ fn a_worker_that_never_wakes_holds_nothing_up() {
         let mut stager = small().build(&rig.device).unwrap();
         stager.upload(&rig.stream, &data, &mut gpu).unwrap();
         eventually("both workers sleep", || sleeping_workers().len() == 2);
+        // Workers block most signals, but not a profiler's.
         for worker in sleeping_workers() {
             // SAFETY: the handler only reads the clock, sleeps and uses atomics, and the thread is ours.
             unsafe {
-                libc::signal(libc::SIGUSR1, hold as *const () as libc::sighandler_t);
-                libc::syscall(libc::SYS_tgkill, libc::getpid(), worker, libc::SIGUSR1);
+                libc::signal(libc::SIGPROF, hold as *const () as libc::sighandler_t);
+                libc::syscall(libc::SYS_tgkill, libc::getpid(), worker, libc::SIGPROF);
             }
         }
         eventually("both workers are held", || HELD.load(SeqCst) == 2);

@@ -1,29 +1,40 @@
 //! Saving device memory as a checkpoint.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, HashMap};
-use std::fmt;
-use std::fs::File;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::{fmt, mem};
 
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
-use super::checkpoint::Tensor;
-use super::header::{self, METADATA_KEY, in_file, in_tensor};
-use super::index::{self, ShardNames, WeightMap};
-use super::replace::{Replacement, reserve, write_start};
+use super::commit::Save;
+use super::draft::{self, Draft};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::Span;
+use crate::os::files;
+use crate::safetensors::checkpoint::Tensor;
+use crate::safetensors::errors::{failed, in_file, in_tensor};
+use crate::safetensors::header::{self, METADATA_KEY};
+use crate::safetensors::index;
+use crate::safetensors::names::Stem;
 use crate::staging::{Stager, StagingPlan};
 use crate::transfer::endpoint::endpoint_types;
 use crate::transfer::endpoint::sealed::{Gpu, ReadOnly, Sealed, Submission};
 use crate::transfer::{DeviceSource, Endpoint, Stream};
 
+/// How many shards are open at a time. It gives each of a stager's threads two, and is far below
+/// the usual limit of 1,024 descriptors.
+const OPEN_AT_ONCE: usize = 32;
+
 /// Tensors to write as a safetensors file, or as shards with an index.
 ///
-/// A save that fails leaves an earlier checkpoint at that path whole, and removes its own files.
-/// One that succeeds replaces the earlier checkpoint in a single step. The disk needs room for both.
+/// When a save returns `Ok`, the new checkpoint is on the disk, and the model's name gives no other
+/// weights: `model.safetensors` and `model.safetensors.index.json` are one model, so saving either
+/// removes the other. Whenever a save fails, is killed or loses power, the earlier checkpoint or the
+/// new one is whole. So the disk needs room for both. Saves of one model take turns.
+///
+/// The same tensors and metadata give the same bytes, in whatever order they were added.
 ///
 /// # Examples
 /// ```
@@ -38,19 +49,28 @@ use crate::transfer::{DeviceSource, Endpoint, Stream};
 /// Saver::new()
 ///     .tensor("weight", Dtype::F32, &[2, 3], &weight)
 ///     .tensor("steps", Dtype::I64, &[], &steps)
-///     .metadata([("format", "pt")])
+///     .metadata([("run", "7")])
 ///     .save_shards(&mut stager, &stream, &index, 2)?;
 ///
 /// let saved = Checkpoint::open(&index)?;
 /// assert!(saved.entries()["steps"].path().ends_with("model-00002-of-00002.safetensors"));
-/// assert_eq!(saved.metadata()["format"], "pt");
+/// assert_eq!(saved.metadata()["run"], "7");
 /// # Ok::<(), pinmem::Error>(())
 /// ```
-#[derive(Default)]
 pub struct Saver<'a> {
     sources: Vec<Source<'a>>,
-    metadata: HashMap<String, String>,
+    metadata: BTreeMap<String, String>,
     sync: bool,
+}
+
+impl<'a> Default for Saver<'a> {
+    fn default() -> Self {
+        Self {
+            sources: Vec::new(),
+            metadata: BTreeMap::from([("format".into(), "pt".into())]),
+            sync: true,
+        }
+    }
 }
 
 /// A tensor to save, in device memory of any kind. As an endpoint, it is that memory's bytes.
@@ -92,11 +112,37 @@ impl Endpoint for Source<'_> {
     }
 }
 
-/// A file to write, the path by which errors know it, and its tensors.
+/// A file to write: the path by which errors know it, and its tensors in the order of their data.
 struct Output<'a> {
-    file: &'a File,
-    path: &'a Path,
+    path: PathBuf,
     sources: Vec<&'a Source<'a>>,
+}
+
+impl<'a> Output<'a> {
+    fn new(path: PathBuf, mut sources: Vec<&'a Source<'a>>) -> Self {
+        // `Dtype` is ordered by alignment, so with the widest first, every tensor is aligned.
+        sources.sort_by_key(|it| (Reverse(it.dtype), &it.name));
+        Self { path, sources }
+    }
+
+    /// Each tensor, and where its data starts after the header.
+    fn placed(&self) -> impl Iterator<Item = (&'a Source<'a>, usize)> {
+        self.sources.iter().scan(0, |end, &source| {
+            Some((source, mem::replace(end, *end + source.bytes())))
+        })
+    }
+
+    fn header(&self, metadata: &BTreeMap<String, String>) -> Result<Vec<u8>> {
+        let infos = self.placed().map(|(source, start)| {
+            let info = TensorInfo {
+                dtype: source.dtype,
+                shape: source.shape.clone(),
+                data_offsets: (start, start + source.bytes()),
+            };
+            (source.name.as_str(), info)
+        });
+        header::encode(metadata, infos).map_err(|error| in_file(&self.path, error))
+    }
 }
 
 impl<'a> Saver<'a> {
@@ -126,7 +172,7 @@ impl<'a> Saver<'a> {
         self
     }
 
-    /// Adds named tensors, such as the map that [`Checkpoint::load`](super::Checkpoint::load) gives.
+    /// Adds named tensors, such as the map that [`Checkpoint::load`](crate::safetensors::Checkpoint::load) gives.
     pub fn tensors(
         &mut self,
         tensors: impl IntoIterator<Item = (impl Into<String>, &'a Tensor)>,
@@ -137,7 +183,8 @@ impl<'a> Saver<'a> {
         self
     }
 
-    /// Adds free-form text to the header of every file.
+    /// Adds free-form text to the header of every file. Unless you set it, `format` is `pt`, since
+    /// transformers 4 refuses a file without that key.
     pub fn metadata(
         &mut self,
         pairs: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
@@ -150,23 +197,25 @@ impl<'a> Saver<'a> {
 
     /// Whether to wait until the new files are on the disk before they replace the earlier ones.
     ///
-    /// It is off by default, so a save ends when the page cache has the data. A power cut soon
-    /// afterwards can then lose both checkpoints, and so can an error that a network file system
-    /// reports late.
+    /// It is on by default. Without it a save ends when the page cache has the data, which is
+    /// several times as fast, but a power cut soon afterwards can lose both checkpoints or leave
+    /// zeros in the new one. Turn it off only for files that you can make again.
     pub fn sync(&mut self, sync: bool) -> &mut Self {
         self.sync = sync;
         self
     }
 
-    /// Writes one file, after the stream's earlier work. The [module](super) has an example.
+    /// Writes one file, after the stream's earlier work. The [module](crate::safetensors) has an example.
     ///
     /// # Errors
     /// The text names the file, and the tensor if one is at fault.
     /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for a name that is used twice or
-    ///   reserved, an impossible shape, or a path that is not a regular file's.
+    ///   reserved, an impossible shape, a path that is not a regular file's, or an earlier file of
+    ///   the model that has to go but that another index needs.
     /// - [`LengthMismatch`](crate::ErrorKind::LengthMismatch) if a tensor's memory does not have
     ///   the size that its type and shape give.
-    /// - [`Io`](crate::ErrorKind::Io) if a file cannot be made or written.
+    /// - [`Io`](crate::ErrorKind::Io) if a file cannot be made, written, renamed or removed. The
+    ///   earlier checkpoint is then as it was, unless the text says that the new one is in place.
     /// - Those of [every transfer](Stager#errors).
     ///
     /// # Aborts
@@ -178,28 +227,22 @@ impl<'a> Saver<'a> {
             return Err(in_file(path, error));
         }
         self.check(stream, path)?;
-        let files = Replacement::new(path)?;
-        let (file, sources) = (files.main(), self.sources.iter().collect());
-        self.write(
-            stager,
-            stream,
-            vec![Output {
-                file,
-                path,
-                sources,
-            }],
-        )?;
-        files.commit(self.sync)
+        let stem = file_name(path).and_then(Stem::of_single_file);
+        let save = Save::begin(path, stem.as_ref(), self.sync)?;
+        let output = Output::new(path.to_owned(), self.sources.iter().collect());
+        let mut drafts = self.write(stager, stream, &save, &[output])?;
+        save.commit_file(drafts.remove(0))
     }
 
     /// Writes `count` shards of nearly equal size in parallel, and their index. One file takes
-    /// writes from one thread at a time, so this is several times as fast as [`save`](Self::save).
-    /// There are fewer shards if there are fewer tensors. [`Saver`] has an example.
+    /// writes from one thread at a time, so where the disk keeps up this is several times as fast as
+    /// [`save`](Self::save). There are fewer shards if there are fewer tensors. [`Saver`] has an
+    /// example.
     ///
-    /// `index` ends in `.safetensors.index.json`. For `model.safetensors.index.json` the shards are
-    /// `model-00001-of-00008.safetensors` and so on. No file is overwritten: if such a name is
-    /// taken, they all get a number, as in `model-00001-of-00008.1.safetensors`. Once the new index
-    /// is in place, the shards of the one that it replaced are removed.
+    /// `index` ends in `.safetensors.index.json`, or has a variant as in
+    /// `model.safetensors.index.fp16.json`. The shards are `model-00001-of-00008.safetensors`, or
+    /// `model.fp16-00001-of-00008.safetensors`, and so on. Only if another index in the folder needs
+    /// the files with those names do they get a number, as in `model-00001-of-00008.1.safetensors`.
     ///
     /// # Errors
     /// As for [`save`](Self::save), and [`InvalidInput`](crate::ErrorKind::InvalidInput) if `count`
@@ -215,7 +258,11 @@ impl<'a> Saver<'a> {
         count: usize,
     ) -> Result<()> {
         let path = index.as_ref();
-        let names = ShardNames::of(path).map_err(|error| in_file(path, error))?;
+        let Some(stem) = file_name(path).and_then(Stem::of_index) else {
+            let problem = "an index needs a UTF-8 name that ends in `.safetensors.index.json`, \
+                or has a variant as in `.safetensors.index.fp16.json`";
+            return Err(in_file(path, Error::invalid(problem)));
+        };
         if count == 0 {
             return Err(in_file(
                 path,
@@ -224,28 +271,21 @@ impl<'a> Saver<'a> {
         }
         self.check(stream, path)?;
         let groups = self.balance(count.min(self.sources.len()));
-        let mut files = Replacement::new(path)?;
-        let mut map = WeightMap::new();
-        for (shard, sources) in files
-            .create_shards(&names, groups.len())?
-            .iter()
-            .zip(&groups)
-        {
-            map.extend(sources.iter().map(|it| (it.name.clone(), shard.clone())));
+        let save = Save::begin(path, Some(&stem), self.sync)?;
+        let (first, usual) = save.name_shards(&stem, groups.len(), |names| {
+            let shards = groups.iter().zip(names);
+            let map =
+                shards.flat_map(|(sources, shard)| sources.iter().map(|it| (&*it.name, &**shard)));
+            index::encode(&map.collect(), self.sources.iter().map(Source::bytes).sum())
+        })?;
+        let names = &usual.as_ref().unwrap_or(&first).shards;
+        let outputs = names.iter().zip(groups);
+        let outputs = Vec::from_iter(outputs.map(|(name, it)| Output::new(save.path(name), it)));
+        let mut drafts = Vec::new();
+        for outputs in outputs.chunks(OPEN_AT_ONCE) {
+            drafts.extend(self.write(stager, stream, &save, outputs)?);
         }
-        let total_size = self.sources.iter().map(Source::bytes).sum();
-        let text = index::encode(&map, total_size).map_err(|error| in_file(path, error))?;
-        let outputs = files.shards().iter().zip(groups).map(|(shard, sources)| {
-            let (file, path) = (shard.as_file(), shard.path());
-            Output {
-                file,
-                path,
-                sources,
-            }
-        });
-        self.write(stager, stream, outputs.collect())?;
-        write_start(files.main(), &text).map_err(|error| in_file(path, error))?;
-        files.commit(self.sync)
+        save.commit_shards(drafts, first, usual)
     }
 
     /// Refuses what could not be saved, before any file is made.
@@ -266,7 +306,7 @@ impl<'a> Saver<'a> {
     /// from the largest down, to the smallest shard keeps that near the mean.
     fn balance(&self, count: usize) -> Vec<Vec<&Source<'a>>> {
         let mut sources: Vec<_> = self.sources.iter().collect();
-        sources.sort_by_key(|source| Reverse(source.bytes()));
+        sources.sort_by_key(|source| (Reverse(source.bytes()), &source.name));
         let mut groups = vec![Vec::new(); count];
         let mut sizes: BTreeSet<_> = (0..count).map(|number| (0, 0, number)).collect();
         for source in sources {
@@ -278,47 +318,59 @@ impl<'a> Saver<'a> {
         groups
     }
 
-    /// Writes each file's header, and then all their tensors in one plan.
-    fn write(&self, stager: &mut Stager, stream: &Stream, outputs: Vec<Output<'_>>) -> Result<()> {
+    /// Writes the tensors of all these files in one plan. The headers go last, so a draft that a
+    /// kill leaves unfinished is no safetensors file.
+    fn write(
+        &self,
+        stager: &mut Stager,
+        stream: &Stream,
+        save: &Save<'_>,
+        outputs: &[Output<'_>],
+    ) -> Result<Vec<Draft>> {
+        let (mut drafts, mut opened) = (Vec::new(), Vec::new());
+        for output in outputs {
+            let (header, (draft, file)) =
+                (output.header(&self.metadata)?, save.draft(&output.path)?);
+            // This finds a full disk before the work, and spares the file system reserving each page.
+            let bytes = header.len() + output.sources.iter().map(|it| it.bytes()).sum::<usize>();
+            files::reserve(&file, bytes as u64).map_err(|cause| {
+                failed("fallocate", &output.path, cause)
+                    .note(format_args!("the new file needs {bytes} bytes"))
+            })?;
+            // On an H200 host, direct writes took one file to the disk 1.3 times as fast as cached
+            // ones, and eight about as fast. They also push nothing else out of the cache.
+            let is_direct = self.sync && files::set_direct(&file, true).is_ok();
+            drafts.push(draft);
+            opened.push((output, header, file, is_direct));
+        }
+
         let (mut plan, mut pieces) = (StagingPlan::new(), Vec::new());
-        for Output {
-            file,
-            path,
-            mut sources,
-        } in outputs
-        {
-            // `Dtype` is ordered by alignment, so with the widest first, every tensor is aligned.
-            sources.sort_by_key(|it| (Reverse(it.dtype), &it.name));
-            let mut end = 0;
-            let infos = sources.iter().map(|source| {
-                let data_offsets = (end, end + source.bytes());
-                end = data_offsets.1;
-                let (dtype, shape) = (source.dtype, source.shape.clone());
-                (
-                    source.name.clone(),
-                    TensorInfo {
-                        dtype,
-                        shape,
-                        data_offsets,
-                    },
-                )
-            });
-            let start = header::encode(&self.metadata, infos.collect()).and_then(|header| {
-                reserve(file, (header.len() + end) as u64)?;
-                write_start(file, &header).map(|()| header.len())
-            });
-            let mut offset = start.map_err(|error| in_file(path, error))? as u64;
-            for source in sources {
-                plan.download_file(source, file, offset);
-                pieces.push((path, &source.name));
-                offset += source.bytes() as u64;
+        for (output, header, file, _) in &opened {
+            for (source, start) in output.placed() {
+                plan.download_file(source, file, (header.len() + start) as u64);
+                pieces.push((&output.path, &source.name));
             }
         }
         stager.run_naming(stream, plan, |error, index| {
             let (path, name) = pieces[index];
             in_file(path, in_tensor(name, error))
-        })
+        })?;
+
+        for (Output { path, .. }, header, file, is_direct) in &opened {
+            if *is_direct {
+                files::set_direct(file, false).map_err(|cause| failed("fcntl", path, cause))?;
+            }
+            draft::write_start(file, path, header)?;
+        }
+        for (output, _, file, _) in opened {
+            draft::finish(file, &output.path, self.sync)?;
+        }
+        Ok(drafts)
     }
+}
+
+fn file_name(path: &Path) -> Option<&str> {
+    path.file_name()?.to_str()
 }
 
 impl fmt::Debug for Saver<'_> {
