@@ -14,7 +14,7 @@ use serde_json::Value;
 use crate::support::output;
 
 /// Each example, and what it says when copies go wrong. Those on an arena copy nothing.
-const EXAMPLES: [(&str, Option<&str>); 10] = [
+const EXAMPLES: [(&str, Option<&str>); 11] = [
     ("checkpoint_loader", Some("differs from the file's")),
     ("cudarc_loader", Some("the kernel saw the wrong batches")),
     ("file_to_gpu", Some("differ from the file's")),
@@ -25,6 +25,7 @@ const EXAMPLES: [(&str, Option<&str>); 10] = [
     ("pipeline", Some("came back wrong")),
     ("server", Some("a body came back wrong")),
     ("shared_tree", None),
+    ("worker_slots", Some("reached the GPU wrong")),
 ];
 
 /// The program of that name: in a bundle from its `examples` folder, otherwise freshly built.
