@@ -1,6 +1,6 @@
 """Checks the imports of each crate against the Layout block of docs/architecture.md.
 
-    layers.py [CRATE]...     default: all three
+    layers.py [CRATE]...     default: all four
 
 The block has a heading `CRATE/src/` for each crate. Under it, indented by two spaces, come the
 crate's top-level modules, lowest first. The check fails if:
@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-CRATES = ["cuda-sys", "pinmem", "pinmem-cli"]
+CRATES = ["cuda-sys", "pinmem", "pinmem-cli/preload", "pinmem-cli"]
 
 # Measuring never prints and printing never measures, which no order of modules can express.
 FORBIDDEN = {"commands": {"terminal"}, "render": {"child", "commands", "gpu"}}
