@@ -10,6 +10,9 @@ pub(crate) enum Exit {
     Failed = 1,
     Usage = 2,
     NoGpu = 3,
+    /// The program of `run` cannot be started, or is not there. A shell gives the same two codes.
+    CannotStart = 126,
+    NotFound = 127,
 }
 
 impl Exit {

@@ -33,6 +33,8 @@ use terminal::{message, progress_bar::ProgressBar};
 /// standard output, signals and the environment, and it starts the current executable again to
 /// make CUDA calls that might crash or hang.
 pub fn main() -> ExitCode {
+    #[cfg(target_os = "linux")]
+    os::supervise::be_witness_if_asked();
     let cli = args::parse();
     let selection = cli.common.selection();
     let exit = run(cli, &selection).map_or_else(|error| message::error(&error), |()| Exit::Done);
@@ -45,6 +47,12 @@ pub fn main() -> ExitCode {
 }
 
 fn run(cli: Cli, selection: &Selection) -> anyhow::Result<()> {
+    // Standard output and signals are the program's, so this comes before they are taken over.
+    if let Command::Run(args) = &cli.command {
+        cli.common.check_for_run()?;
+        selection.export();
+        return run_program(args, selection);
+    }
     let output = Output::claim(cli.format()?)?;
     selection.export();
     os::process::handle_signals();
@@ -90,7 +98,28 @@ fn run(cli: Cli, selection: &Selection) -> anyhow::Result<()> {
             output.raw(&script)
         }
         Command::Child { task } => commands::serve(&task, output.into_file()),
+        Command::Run(_) => unreachable!("handled above"),
     }
+}
+
+/// Returns only if the program did not start. Otherwise this process ends as the program did.
+#[cfg(target_os = "linux")]
+fn run_program(args: &args::run::Args, selection: &Selection) -> anyhow::Result<()> {
+    let file = args.report.as_deref().map(render::run::ReportFile::create);
+    let file = file.transpose()?;
+    let (report, status) = commands::run::measure(args, selection)?;
+    if let Some(Err(error)) = file.map(|file| file.write(&report)) {
+        message::error(&error);
+    }
+    if !args.quiet {
+        render::run::summarize(&report);
+    }
+    os::supervise::end_as(status)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn run_program(_: &args::run::Args, _: &Selection) -> anyhow::Result<()> {
+    Err(Exit::Usage.because("`run` works on Linux only; on Windows, use it under WSL"))
 }
 
 /// Shows a command's progress on a bar, which is erased when the returned closure is dropped.

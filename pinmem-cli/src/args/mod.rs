@@ -5,6 +5,7 @@ pub(crate) mod bench;
 pub(crate) mod check;
 pub(crate) mod compare;
 pub(crate) mod probe;
+pub(crate) mod run;
 pub(crate) mod selection;
 mod spelling;
 mod values;
@@ -24,6 +25,7 @@ const RUNTIME_LIB: &str = "runtime_lib";
 
 const EXAMPLES: &str = "\
 Examples:
+  pinmem-cli run -- python train.py    Speed up a program as it is
   pinmem-cli probe                     Does pinned memory work here?
   pinmem-cli check --min-bandwidth 40  Fail a node that is broken or slow
   pinmem-cli compare                   The driver API beside each runtime
@@ -34,7 +36,8 @@ Exit codes:
   0  done
   1  a requirement, a data check or a measurement failed
   2  bad usage
-  3  no usable GPU (never from probe)";
+  3  no usable GPU (never from probe)
+`run` exits as its program does.";
 
 /// Probe, compare and measure CUDA pinned host memory
 #[derive(Debug, Parser)]
@@ -49,6 +52,9 @@ pub(crate) struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
+    /// Speed up a CUDA program without changing it, and tell how it uses pinned memory
+    #[command(after_help = run::EXAMPLES)]
+    Run(run::Args),
     /// Report what works here, prove it with a kernel, and explain what is broken
     #[command(after_help = probe::EXAMPLES)]
     Probe(probe::Args),
@@ -128,6 +134,26 @@ impl Cli {
 }
 
 impl Common {
+    /// Refuses the options that `run` would ignore.
+    pub fn check_for_run(&self) -> anyhow::Result<()> {
+        let unused = [
+            (self.device.is_some(), "--device; set CUDA_VISIBLE_DEVICES"),
+            (
+                !self.runtime_lib.is_empty(),
+                "--runtime-lib; the program loads its own",
+            ),
+            (self.timeout.is_some(), "--timeout; put `timeout` before it"),
+            (
+                self.json || self.format.is_some(),
+                "--json or --format; use --report FILE",
+            ),
+        ];
+        match unused.iter().find(|(is_given, _)| *is_given) {
+            Some((_, option)) => Err(Exit::Usage.because(format_args!("`run` has no {option}"))),
+            None => Ok(()),
+        }
+    }
+
     pub fn selection(&self) -> Selection {
         // The system loader would search for a bare name, and so might load another file.
         let absolute = |path: &PathBuf| std::path::absolute(path).unwrap_or(path.clone()).into();

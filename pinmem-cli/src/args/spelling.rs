@@ -32,7 +32,16 @@ pub(super) fn respell(
     {
         spelled.push(BANDWIDTH_TEST.into());
     }
-    for argument in arguments {
+    while let Some(argument) = arguments.next() {
+        // What follows `run` is another program's, and reaches it as it is.
+        if argument == "run"
+            && spelled[1..]
+                .iter()
+                .all(|it| root.find_subcommand(it).is_none())
+        {
+            spelled.extend([argument].into_iter().chain(arguments));
+            break;
+        }
         let text = argument.to_str().unwrap_or_default();
         let is_unit =
             text.starts_with(char::is_alphabetic) && parse_size(&format!("1{text}")).is_ok();

@@ -1,6 +1,6 @@
 //! The commands that measure. Each returns a report as data, and never prints.
 //!
-//! All their CUDA calls are made by tasks, which run in child processes.
+//! All their own CUDA calls are made by tasks, which run in child processes.
 
 pub(crate) mod bandwidth_test;
 pub(crate) mod bench;
@@ -9,6 +9,8 @@ pub(crate) mod check;
 pub(crate) mod compare;
 pub(crate) mod opencl;
 pub(crate) mod probe;
+#[cfg(target_os = "linux")]
+pub(crate) mod run;
 mod runtimes;
 
 use self::bench::task::Measure;

@@ -5,4 +5,6 @@ pub(crate) mod pcie;
 #[cfg_attr(windows, path = "process_windows.rs")]
 pub(crate) mod process;
 pub(crate) mod run;
+#[cfg(target_os = "linux")]
+pub(crate) mod supervise;
 pub(crate) mod system;

@@ -12,4 +12,6 @@ pub(crate) mod output;
 mod page;
 pub(crate) mod probe;
 mod prometheus;
+#[cfg(target_os = "linux")]
+pub(crate) mod run;
 pub(crate) mod svg;

@@ -8,4 +8,6 @@ pub(crate) mod id;
 pub(crate) mod opencl;
 pub(crate) mod probe;
 pub(crate) mod progress;
+#[cfg(target_os = "linux")]
+pub(crate) mod run;
 pub(crate) mod statistics;
