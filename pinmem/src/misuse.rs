@@ -15,7 +15,8 @@ macro_rules! program {
             "    mut host: PinnedBuffer<u8>, mut gpu: DeviceBuffer<u8>, mut plain: Vec<u8>,\n",
             ") -> Result<()> {\n",
             $($body, " ",)+
-            "\nOk(())\n}\n```",
+            // Some checks fail only when code is generated, so the function must be in use.
+            "\nOk(())\n}\nstd::hint::black_box(case as fn(_, _, _, _, _, _, _) -> _);\n```",
         )
     };
 }
@@ -184,6 +185,16 @@ cases! {
         "stream.download_blocking(&gpu, Pieces::new(host." ["chunks", "chunks_mut"] "(1)))?;";
     one_buffer_as_two_destinations, E0499:
         "stream.download_blocking(&gpu, Pieces::new([&mut host[..], &mut" ["host", "plain"] "[..]]))?;";
+    a_loan_of_pieces, E0080:
+        "stream.lend(" ["Pieces::new([gpu])", "vec![gpu]"] ", |_| Ok(()))?;";
+    a_loan_of_rows_in_flight, E0080:
+        "let gpu = stream.hold(" ["Rows::new(gpu, 1, 2)", "gpu"] ")?; stream.lend(gpu, |_| Ok(()))?;";
+    a_part_of_pieces, E0080:
+        "stream.upload(host," ["Part::new(Pieces::new([gpu]), ..)", "Pieces::new([Part::new(gpu, ..)])"] ")?;";
+    rows_of_pieces, E0080:
+        "stream.upload(host, Rows::new(" ["Pieces::new([gpu])", "gpu"] ", 1, 2))?;";
+    pieces_of_rows, E0080:
+        "stream.upload(host, Pieces::new([" ["Rows::new(gpu, 1, 2)", "gpu"] "]))?;";
     a_fill_of_host_memory, E0277:
         "let _ = Rows::new(" ["host", "gpu"] ", 1, 2).fill(0);";
 }

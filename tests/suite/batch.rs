@@ -8,8 +8,8 @@ mod tables;
 use std::ops::Range;
 
 use pinmem::{
-    AllocFlags, AllocOptions, DeviceBuffer, ErrorKind, Method, Part, Pieces, RegisterOptions,
-    Registered, Stager, Stream,
+    AllocFlags, AllocOptions, DeviceBuffer, ErrorKind, Method, Pieces, RegisterOptions, Registered,
+    Stager, Stream,
 };
 
 use crate::support::{Rig, assert_same, on_gpu, open, pattern, refused};
@@ -363,16 +363,14 @@ fn a_piece_of_another_gpu_is_named() {
     assert_eq!(error.piece(), Some(1));
 }
 
+/// Lending or narrowing them does not compile, which `pinmem/src/misuse.rs` checks.
 #[test]
-fn pieces_are_refused_where_one_range_is_needed() {
+fn a_stager_takes_pieces() {
     let rig = Rig::new();
-    let pieces = || Pieces::new([rig.gpu::<u8>(1)]);
-    let lent = rig.stream.lend(pieces(), |_| Ok(()));
-    refused(lent, ErrorKind::InvalidInput, "pass a `Vec`");
-    let staged = Stager::new(&rig.device).upload(&rig.stream, &[1], pieces());
-    refused(staged, ErrorKind::InvalidInput, "not one range");
-    let narrowed = rig.stream.upload(&[1], Part::new(pieces(), ..));
-    refused(narrowed, ErrorKind::InvalidInput, "not one range");
+    let (mut gpu, mut stager) = (rig.gpu::<u8>(4), Stager::new(&rig.device));
+    let blocks = Pieces::blocks([&mut gpu], 1, [2, 0]).fill(9);
+    stager.upload(&rig.stream, &[1, 2], blocks).unwrap();
+    assert_eq!(gpu.to_vec().unwrap(), [2, 9, 1, 9]);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use cuda_sys::driver::{
     CUmemorytype,
 };
 
-use super::{Current, Direction, RawStream};
+use super::{Current, Direction, Piece, RawStream};
 use crate::error::{ErrorKind, Result};
 
 /// On driver 580, long batch calls from several threads can hold up each other and the launches of
@@ -19,20 +19,10 @@ const MOST_COPIES_IN_A_CALL: usize = 32;
 /// Rows of equal width at equal distances. Sizes are in bytes.
 #[derive(Clone, Copy)]
 pub(crate) struct Strided {
-    pub host: u64,
-    pub host_pitch: usize,
-    pub device: u64,
-    pub device_pitch: usize,
-    pub width: usize,
+    pub first: Piece,
+    pub to_pitch: usize,
+    pub from_pitch: usize,
     pub rows: usize,
-}
-
-/// One range of host memory and one of device memory, of the same size.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Piece {
-    pub host: u64,
-    pub device: u64,
-    pub bytes: usize,
 }
 
 impl Current<'_> {
@@ -55,18 +45,16 @@ impl Current<'_> {
         for pieces in pieces.chunks(MOST_COPIES_IN_A_CALL) {
             if batched && pieces.len() > 1 {
                 // SAFETY: the caller's promise.
-                match unsafe { self.batch_call(stream, direction, pieces) } {
+                match unsafe { self.batch_call(stream, pieces) } {
                     Ok(()) => continue,
                     // Drivers before CUDA 12.8 lack the call.
                     Err(error) if error.kind() == ErrorKind::Unsupported => batched = false,
                     Err(error) => return Err(error),
                 }
             }
-            for piece in pieces {
+            for &piece in pieces {
                 // SAFETY: the caller's promise.
-                unsafe {
-                    self.enqueue_copy(stream, direction, piece.host, piece.device, piece.bytes)
-                }?;
+                unsafe { self.enqueue_copy(stream, direction, piece) }?;
             }
         }
         Ok(())
@@ -74,15 +62,8 @@ impl Current<'_> {
 
     /// # Safety
     /// Each piece is as for [`enqueue_copy`](Self::enqueue_copy).
-    unsafe fn batch_call(
-        &self,
-        stream: &RawStream,
-        direction: Direction,
-        pieces: &[Piece],
-    ) -> Result<()> {
-        let (mut to, mut from): (Vec<_>, Vec<_>) = (pieces.iter())
-            .map(|piece| direction.to_and_from(piece.host, piece.device))
-            .unzip();
+    unsafe fn batch_call(&self, stream: &RawStream, pieces: &[Piece]) -> Result<()> {
+        let (mut to, mut from): (Vec<_>, Vec<_>) = pieces.iter().map(|it| (it.to, it.from)).unzip();
         let mut sizes: Vec<_> = pieces.iter().map(|piece| piece.bytes).collect();
         let (to, from, sizes) = (to.as_mut_ptr(), from.as_mut_ptr(), sizes.as_mut_ptr());
         let order = &mut CUmemcpyAttributes {
@@ -111,23 +92,22 @@ impl Current<'_> {
         direction: Direction,
         rows: Strided,
     ) -> Result<()> {
-        let host = ptr::with_exposed_provenance_mut(rows.host as usize);
-        let (dest_kind, source_kind) = direction.to_and_from(
-            CUmemorytype::CU_MEMORYTYPE_HOST,
-            CUmemorytype::CU_MEMORYTYPE_DEVICE,
-        );
-        let (dest_pitch, source_pitch) = direction.to_and_from(rows.host_pitch, rows.device_pitch);
+        let Piece { to, from, bytes } = rows.first;
+        let kind = |is_host| match is_host {
+            true => CUmemorytype::CU_MEMORYTYPE_HOST,
+            false => CUmemorytype::CU_MEMORYTYPE_DEVICE,
+        };
         // Of each end's two addresses, CUDA reads the one that its kind names.
         let copy = CUDA_MEMCPY2D {
-            srcMemoryType: source_kind,
-            srcHost: host,
-            srcDevice: rows.device,
-            srcPitch: source_pitch,
-            dstMemoryType: dest_kind,
-            dstHost: host,
-            dstDevice: rows.device,
-            dstPitch: dest_pitch,
-            WidthInBytes: rows.width,
+            srcMemoryType: kind(direction == Direction::Upload),
+            srcHost: ptr::with_exposed_provenance(from as usize),
+            srcDevice: from,
+            srcPitch: rows.from_pitch,
+            dstMemoryType: kind(direction == Direction::Download),
+            dstHost: ptr::with_exposed_provenance_mut(to as usize),
+            dstDevice: to,
+            dstPitch: rows.to_pitch,
+            WidthInBytes: bytes,
             Height: rows.rows,
             ..Default::default()
         };
@@ -135,7 +115,7 @@ impl Current<'_> {
         unsafe { call!(self.context.driver, cuMemcpy2DAsync_v2(&copy, stream.raw)) }
     }
 
-    /// Sets `count` (not zero) elements at the device address `at` to the bytes `value`.
+    /// Fills `bytes` (not zero) at the device address `at` with a whole number of copies of `value`.
     ///
     /// # Safety
     /// The range stays allocated, and nothing else uses it, until the stream has run this.
@@ -143,10 +123,10 @@ impl Current<'_> {
         &self,
         stream: &RawStream,
         at: u64,
-        count: usize,
+        bytes: usize,
         value: &[u8],
     ) -> Result<()> {
-        let (driver, raw, bytes) = (self.context.driver, stream.raw, count * value.len());
+        let (driver, raw, count) = (self.context.driver, stream.raw, bytes / value.len());
         let aligned = at.is_multiple_of(value.len() as u64);
         // SAFETY: the caller's promise; every call stays within the range.
         unsafe {
@@ -179,15 +159,5 @@ impl Current<'_> {
             }
         }
         Ok(())
-    }
-}
-
-impl Direction {
-    /// Of something of the host's and the same of the device's: the destination's, then the source's.
-    pub(crate) fn to_and_from<T>(self, host: T, device: T) -> (T, T) {
-        match self {
-            Self::Upload => (device, host),
-            Self::Download => (host, device),
-        }
     }
 }

@@ -11,7 +11,7 @@ use std::ptr::{self, NonNull};
 use cuda_sys::driver::{CUevent, CUevent_flags};
 
 use super::queue::ready;
-use super::{Current, Direction, RawStream, wait};
+use super::{Current, Direction, Piece, RawStream, wait};
 use crate::error::{Error, ErrorKind, Result};
 use crate::flags::{AllocFlags, Api};
 use crate::sync::{Mutex, lock};
@@ -201,16 +201,13 @@ impl Table {
             return current.mapped_address(host)?.ok_or_else(unmapped);
         }
         let device = self.device + (first * size_of::<Row>()) as u64;
+        let piece = Piece {
+            to: device,
+            from: host as u64,
+            bytes: size_of_val(rows),
+        };
         // SAFETY: neither copy of these rows is written again before the table is free.
-        unsafe {
-            current.enqueue_copy(
-                stream,
-                Direction::Upload,
-                host as u64,
-                device,
-                size_of_val(rows),
-            )
-        }?;
+        unsafe { current.enqueue_copy(stream, Direction::Upload, piece) }?;
         Ok(device)
     }
 }

@@ -1,12 +1,11 @@
 //! Allocating, registering, querying and copying memory.
 
 use std::ffi::c_void;
-use std::ops::Range;
 use std::ptr::{self, NonNull};
 
 use cuda_sys::driver::{CUmemorytype, CUpointer_attribute as Attribute};
 
-use super::piecewise::cut_at_pieces;
+use super::pinned_ranges::cut_at_sections;
 use super::status::{INVALID_VALUE, NOT_REGISTERED};
 use super::{Context, Current, RawStream};
 use crate::error::{Error, ErrorKind, Result};
@@ -37,10 +36,39 @@ pub enum MemoryKind {
     Managed,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Direction {
+    #[default]
     Upload,
     Download,
+}
+
+impl Direction {
+    /// Of something of the source's and the same of the destination's: the host's.
+    #[inline(always)]
+    pub fn host_end<T>(self, from: T, to: T) -> T {
+        match self {
+            Self::Upload => from,
+            Self::Download => to,
+        }
+    }
+}
+
+/// What one copy moves: two addresses and a size.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Piece {
+    pub to: u64,
+    pub from: u64,
+    pub bytes: usize,
+}
+
+impl Piece {
+    /// The `bytes` that start `skipped` bytes into it.
+    #[inline(always)]
+    pub fn part(self, skipped: usize, bytes: usize) -> Self {
+        let (to, from) = (self.to + skipped as u64, self.from + skipped as u64);
+        Self { to, from, bytes }
+    }
 }
 
 /// Turns the status that means "CUDA does not know this address" into `None`.
@@ -237,43 +265,43 @@ impl Current<'_> {
         &self,
         stream: &RawStream,
         direction: Direction,
-        host: u64,
-        device: u64,
-        bytes: usize,
+        piece: Piece,
     ) -> Result<()> {
-        let start = host as usize;
         // SAFETY: the caller's promise.
         unsafe {
-            self.enqueue_range(stream, direction, start, device, bytes)
-                .or_else(|error| {
-                    self.retry_by_piece(error, stream, direction, start..start + bytes, device)
-                })
+            self.enqueue_range(stream, direction, piece)
+                .or_else(|error| self.retry_by_section(error, stream, direction, piece))
         }
     }
 
-    /// CUDA refuses a copy that crosses from one piece of a range into the next, and starts none of
+    /// CUDA refuses a copy that crosses from one section of a range into the next, and starts none of
     /// it. Cutting it only after that refusal costs all other copies nothing.
     ///
     /// # Safety
     /// As for [`enqueue_copy`](Self::enqueue_copy).
     #[cold]
-    unsafe fn retry_by_piece(
+    unsafe fn retry_by_section(
         &self,
         error: Error,
         stream: &RawStream,
         direction: Direction,
-        host: Range<usize>,
-        device: u64,
+        piece: Piece,
     ) -> Result<()> {
-        let parts = cut_at_pieces(host.clone());
+        let start = direction.host_end(piece.from, piece.to) as usize;
+        let parts = cut_at_sections(start..start + piece.bytes);
         let Some(mut parts) = parts.filter(|_| error.code() == Some(INVALID_VALUE)) else {
-            return Err(self.explain_copy(error, host.start, host.len()));
+            return Err(self.explain_copy(error, start, piece.bytes));
         };
         let enqueued = parts.try_for_each(|part| {
-            let device = device + (part.start - host.start) as u64;
             // SAFETY: the caller's promise, and the part lies within both ranges.
-            unsafe { self.enqueue_range(stream, direction, part.start, device, part.len()) }
-                .map_err(|error| self.explain_copy(error, part.start, part.len()))
+            unsafe {
+                self.enqueue_range(
+                    stream,
+                    direction,
+                    piece.part(part.start - start, part.len()),
+                )
+            }
+            .map_err(|error| self.explain_copy(error, part.start, part.len()))
         });
         // The caller gives the buffers back after an error, so the parts before it must have ended.
         enqueued.inspect_err(|_| stream.wait_or_abort())
@@ -286,24 +314,17 @@ impl Current<'_> {
         &self,
         stream: &RawStream,
         direction: Direction,
-        host: usize,
-        device: u64,
-        bytes: usize,
+        piece: Piece,
     ) -> Result<()> {
-        let driver = self.context.driver;
-        let host: *mut c_void = ptr::with_exposed_provenance_mut(host);
+        let (driver, raw, Piece { to, from, bytes }) = (self.context.driver, stream.raw, piece);
+        let host: *mut c_void =
+            ptr::with_exposed_provenance_mut(direction.host_end(from, to) as usize);
         // SAFETY: the caller's promise; the stream is valid while it is borrowed.
         unsafe {
             match direction {
                 _ if bytes == 0 => Ok(()),
-                Direction::Upload => call!(
-                    driver,
-                    cuMemcpyHtoDAsync_v2(device, host, bytes, stream.raw)
-                ),
-                Direction::Download => call!(
-                    driver,
-                    cuMemcpyDtoHAsync_v2(host, device, bytes, stream.raw)
-                ),
+                Direction::Upload => call!(driver, cuMemcpyHtoDAsync_v2(to, host, bytes, raw)),
+                Direction::Download => call!(driver, cuMemcpyDtoHAsync_v2(host, from, bytes, raw)),
             }
         }
     }

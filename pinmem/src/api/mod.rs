@@ -20,14 +20,14 @@ mod device;
 #[cfg(feature = "device-pool")]
 mod device_pool;
 mod memory;
-mod piecewise;
+pub(crate) mod pinned_ranges;
 mod queue;
 mod runtime;
 mod status;
 mod wait;
 
 #[cfg(feature = "batch")]
-pub(crate) use batch::{Piece, Strided};
+pub(crate) use batch::Strided;
 #[cfg(feature = "cudarc")]
 pub(crate) use context::current_context;
 pub(crate) use context::{Context, Current, KeepAlive};
@@ -39,9 +39,9 @@ pub use device::Capabilities;
 pub(crate) use device::{count, init};
 #[cfg(feature = "device-pool")]
 pub(crate) use device_pool::PooledMemory;
-pub(crate) use memory::Direction;
 pub use memory::MemoryKind;
-pub(crate) use piecewise::{Piecewise, cut_at_pieces};
+pub(crate) use memory::{Direction, Piece};
 pub(crate) use queue::{RawEvent, RawStream};
 pub(crate) use status::{CONTEXT_GONE, INVALID_VALUE};
+pub(crate) use wait::Backoff;
 pub use wait::WaitMode;

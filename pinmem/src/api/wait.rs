@@ -14,11 +14,43 @@ use crate::error::Result;
 /// A sleep ends some 50 µs later than asked, which from here on is under 3% of the wait.
 const LONGEST_SPIN: Duration = Duration::from_millis(2);
 
-/// A pause is this fraction of the wait so far, so a wait ends less than 1% late on that account.
-const PAUSE_DIVISOR: u32 = 128;
+/// A poll takes about 1.5 µs. With many streams each is polled less often, so that all of them
+/// together take no more than about a fifth of a core.
+const PAUSE_PER_STREAM: Duration = Duration::from_micros(8);
 
-/// A thread that wakes this often uses about 1% of a core.
-const LONGEST_PAUSE: Duration = Duration::from_millis(1);
+/// How long to pause between polls. Work can end just after a poll, so a pause that is a fixed share
+/// of the wait so far makes the waiter at most that much late, and long waits cheap.
+#[derive(Clone, Copy)]
+pub(crate) struct Backoff {
+    divisor: u32,
+    longest: Duration,
+}
+
+impl Backoff {
+    /// For a thread that is blocked on a copy. It ends under 1% late, and a long wait takes about 1%
+    /// of a core.
+    const BLOCKED: Self = Self {
+        divisor: 128,
+        longest: Duration::from_millis(1),
+    };
+    /// For waking tasks, which takes a few percent of a core.
+    #[cfg(feature = "async")]
+    pub const TASKS: Self = Self {
+        longest: Duration::from_micros(200),
+        ..Self::RELEASES
+    };
+    /// For giving memory back, to the system or to a pool's waiters.
+    pub const RELEASES: Self = Self {
+        divisor: 8,
+        longest: Duration::from_millis(2),
+    };
+
+    /// The pause after `waited`, where each round polls this many streams.
+    pub fn pause(self, waited: Duration, streams: usize) -> Duration {
+        let crowded = PAUSE_PER_STREAM.saturating_mul(streams as u32);
+        (waited / self.divisor).min(self.longest.max(crowded))
+    }
+}
 
 /// How a thread waits for a copy, a scope, an event or a stream.
 ///
@@ -71,7 +103,7 @@ pub(super) fn poll_until_done(
     let (start, mut waited) = (Instant::now(), Duration::ZERO);
     while !is_done(waited)? {
         waited = start.elapsed();
-        let pause = (waited / PAUSE_DIVISOR).min(LONGEST_PAUSE);
+        let pause = Backoff::BLOCKED.pause(waited, 1);
         if waited >= spin_for {
             thread::sleep(pause.max(Duration::from_micros(1)));
         } else {

@@ -12,11 +12,10 @@ use self::bump::Bump;
 pub use self::link::{AnyLink, Link, SliceLink};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Rejected, Result};
-use crate::memory::{PinnedBuffer, PinnedMemory};
+use crate::memory::{Layout, PinnedBuffer, PinnedMemory};
 use crate::size::{Size, bytes_of};
-use crate::transfer::Endpoint;
-use crate::transfer::endpoint::endpoint_types;
-use crate::transfer::endpoint::sealed::{InPlace, Sealed, Span, Submission, Writable};
+use crate::transfer::endpoint::endpoint;
+use crate::transfer::endpoint::sealed::{InPlace, Locate, Submission, Writable};
 
 /// One pinned, mapped block from which many small values are allocated.
 ///
@@ -285,13 +284,12 @@ impl Arena {
     }
 }
 
-impl Sealed for Arena {}
-
-/// An arena can be lent but not copied: the links in a copy would lead back to the original.
-impl Endpoint for Arena {
-    endpoint_types!(u8, InPlace, Writable);
-
-    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+endpoint!(
+    /// An arena can be lent but not copied: the links in a copy would lead back to the original.
+    [] Arena: u8, InPlace, Writable
+);
+impl Locate for Arena {
+    fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
         self.device
             .check_usable_with(submission.stream.device(), "the arena")?;
         self.block.locate(submission)

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::api::Current;
+use crate::api::{Current, pinned_ranges};
 use crate::error::Result;
-use crate::memory::pinned_ranges;
+use crate::memory::Span;
 
 /// Host addresses that are all reached in the same way.
 #[derive(Clone, Copy, Default)]
@@ -34,34 +34,34 @@ impl<'a> HostMap<'a> {
     }
 
     /// The extent around `address`, which lies in the buffer `within`.
-    pub fn find(&mut self, address: u64, within: Range<u64>) -> Result<Extent> {
+    pub fn find(&mut self, address: u64, within: Span) -> Result<Extent> {
         let below = self.by_start.range(..=address).next_back();
         if let Some((_, &known)) = below.filter(|(_, known)| address < known.end) {
             return Ok(known);
         }
         // pinmem knows the whole of each range that it pinned, so one question serves all
         // the parts and slices of it. Any other memory is asked about a buffer at a time.
-        let (at, within) = (address as usize, within.start as usize..within.end as usize);
+        let at = address as usize;
         let ours = pinned_ranges::overlapping(&(at..at + 1)).map(|(range, _)| range);
         let extent = match ours.map(|range| self.ask(range)).transpose()? {
             Some(extent) if extent.pinned => extent,
-            _ => self.ask(within)?,
+            _ => self.ask(within.addresses())?,
         };
         self.by_start.insert(extent.start, extent);
         Ok(extent)
     }
 
-    /// Whether one copy can cover all of the buffer `range`.
-    pub fn is_uniform(&mut self, range: Range<u64>) -> Result<bool> {
+    /// Whether one copy can cover all of `buffer`.
+    pub fn is_uniform(&mut self, buffer: Span) -> Result<bool> {
         // Asking the driver would cost a strided copy of a few MiB some 5%. A range that pinmem
         // pinned is one to CUDA, or else is pageable to this context, and either will do.
-        let (start, end) = (range.start as usize, range.end as usize);
+        let Range { start, end } = buffer.addresses();
         let ours = pinned_ranges::overlapping(&(start..start + 1));
         if ours.is_some_and(|(ours, _)| end <= ours.end) {
             return Ok(true);
         }
-        let extent = self.find(range.start, range.clone())?;
-        Ok(extent.uniform && range.end <= extent.end)
+        let extent = self.find(buffer.address, buffer)?;
+        Ok(extent.uniform && end as u64 <= extent.end)
     }
 
     fn ask(&self, range: Range<usize>) -> Result<Extent> {

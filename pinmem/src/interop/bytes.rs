@@ -3,10 +3,9 @@
 use bytes::Bytes;
 
 use crate::error::Result;
-use crate::memory::PinnedBuffer;
-use crate::transfer::Endpoint;
-use crate::transfer::endpoint::endpoint_types;
-use crate::transfer::endpoint::sealed::{Host, ReadOnly, Sealed, Span, Submission};
+use crate::memory::{Layout, PinnedBuffer};
+use crate::transfer::endpoint::endpoint;
+use crate::transfer::endpoint::sealed::{Host, Locate, ReadOnly, Submission};
 
 /// Makes no copy. The memory stays pinned, or leased, until the last clone drops. Needs the `bytes`
 /// feature.
@@ -26,14 +25,13 @@ impl From<PinnedBuffer<u8>> for Bytes {
     }
 }
 
-impl Sealed for Bytes {}
-
-/// A transfer holds the `Bytes`, so a request's body can be uploaded and awaited as it is. That is
-/// fast and asynchronous only if its memory is pinned. Needs the `bytes` feature.
-impl Endpoint for Bytes {
-    endpoint_types!(u8, Host, ReadOnly);
-
-    fn locate(&self, _: &Submission<'_>) -> Result<Span> {
-        Ok(Span::of_shared(self))
+endpoint!(
+    /// A transfer holds the `Bytes`, so a request's body can be uploaded and awaited as it is. That is
+    /// fast and asynchronous only if its memory is pinned. Needs the `bytes` feature.
+    [] Bytes: u8, Host, ReadOnly
+);
+impl Locate for Bytes {
+    fn locate(&self, _: &Submission<'_>) -> Result<Layout<'_>> {
+        Ok(Layout::of_shared(self))
     }
 }

@@ -11,13 +11,13 @@ use cudarc::driver::{
     DeviceSlice, HostSlice, LaunchArgs, PushKernelArg, SyncOnDrop, sys,
 };
 
-use crate::api;
+use crate::api::{self, pinned_ranges};
 use crate::device::{Device, DeviceOptions};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Owner, PinnedBuffer, Registered, pinned_ranges};
-use crate::transfer::endpoint::endpoint_types;
-use crate::transfer::endpoint::sealed::{Gpu, ReadOnly, Sealed, Span, Submission, Writable};
-use crate::transfer::{Endpoint, KernelArg, Stream};
+use crate::memory::{Home, Layout, Owner, PinnedBuffer, Registered};
+use crate::transfer::endpoint::endpoint;
+use crate::transfer::endpoint::sealed::{Gpu, Locate, ReadOnly, Submission, Writable};
+use crate::transfer::{KernelArg, Stream};
 
 impl Device {
     /// Works in cudarc's context, and keeps it alive. Needs the `cudarc` feature.
@@ -66,7 +66,7 @@ impl Device {
 impl Stream {
     /// Works on cudarc's stream, and keeps it alive. Needs the `cudarc` feature.
     ///
-    /// `CudaSlice`, `CudaView` and `CudaViewMut` are [`Endpoint`]s, so copies, loans and staging
+    /// `CudaSlice`, `CudaView` and `CudaViewMut` are [`Endpoint`](crate::Endpoint)s, so copies, loans and staging
     /// take them, after whatever cudarc has queued on them. A lent [`KernelArg`] is an argument for
     /// cudarc's launch builder.
     ///
@@ -102,12 +102,12 @@ impl Stream {
 
 /// Orders the operation after cudarc's work on a slice that lives on `home`. `pointer` makes the
 /// stream that it is given wait for the slice's events, and gives the slice's address.
-fn order_after_cudarc(
+fn order_after_cudarc<T>(
     submission: &Submission<'_>,
     home: &Arc<CudaStream>,
     len: usize,
     pointer: impl FnOnce(&CudaStream) -> u64,
-) -> Result<Span> {
+) -> Result<Layout<'static>> {
     if home.context().cu_ctx().cast() != submission.stream.device().as_raw() {
         let message = format!(
             "cudarc's slice belongs to another context, on GPU {}",
@@ -130,7 +130,7 @@ fn order_after_cudarc(
         // SAFETY: `home` is borrowed, and was checked above to be of our context.
         unsafe { (submission.stream.raw).follow(&submission.current, home.cu_stream().cast()) }?;
     }
-    Ok(Span::new(address, len))
+    Ok(Layout::of::<T>(Home::Device(address), address, len))
 }
 
 /// Reports the error that cudarc has kept for its next call, as that call would.
@@ -154,17 +154,15 @@ fn address((address, record): (u64, SyncOnDrop<'_>)) -> u64 {
 
 macro_rules! device_memory {
     ($($memory:ty: $access:ty $(, $pointer_mut:ident)?;)*) => {$(
-        impl<T> Sealed for $memory {}
-        impl<T: Pod> Endpoint for $memory {
-            endpoint_types!(T, Gpu, $access);
-
-            fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
-                order_after_cudarc(submission, DeviceSlice::stream(self), self.len(), |on| address(self.device_ptr(on)))
+        endpoint!([T: Pod] $memory: T, Gpu, $access);
+        impl<T: Pod> Locate for $memory {
+            fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+                order_after_cudarc::<T>(submission, DeviceSlice::stream(self), self.len(), |on| address(self.device_ptr(on)))
             }
 
-            $(fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Span> {
+            $(fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
                 let home = DeviceSlice::stream(self).clone();
-                order_after_cudarc(submission, &home, self.len(), |on| address(self.$pointer_mut(on)))
+                order_after_cudarc::<T>(submission, &home, self.len(), |on| address(self.$pointer_mut(on)))
             })?
         }
     )*};
@@ -177,8 +175,8 @@ device_memory! {
 }
 
 fn refuse_if_parted<T>(memory: &[T]) {
-    if let Err(error) = pinned_ranges::check_not_parted(memory.as_ptr().addr(), size_of_val(memory))
-    {
+    let start = memory.as_ptr().addr();
+    if let Err(error) = pinned_ranges::check_not_parted(start..start + size_of_val(memory)) {
         panic!("{error}");
     }
 }

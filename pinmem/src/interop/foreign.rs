@@ -8,10 +8,10 @@ use bytemuck::Pod;
 
 use crate::device::Device;
 use crate::error::{Error, Rejected, Result};
+use crate::memory::{Home, Layout};
 use crate::size::bytes_of;
-use crate::transfer::Endpoint;
-use crate::transfer::endpoint::endpoint_types;
-use crate::transfer::endpoint::sealed::{Gpu, Host, Sealed, Span, Submission, Writable};
+use crate::transfer::endpoint::endpoint;
+use crate::transfer::endpoint::sealed::{Gpu, Host, Locate, Submission, Writable};
 
 /// Host memory that belongs to a value of another library, such as a tch, ort or Python tensor.
 /// Needs the `foreign` feature.
@@ -62,7 +62,8 @@ pub struct ForeignDevice<T, O> {
 }
 
 struct Foreign<T, O> {
-    span: Span,
+    address: u64,
+    len: usize,
     /// A transfer waits on drop only for what has drop code, which the box gives to any owner.
     owner: Box<O>,
     element: PhantomData<T>,
@@ -72,15 +73,16 @@ impl<T, O> Foreign<T, O> {
     fn new(address: u64, len: usize, owner: O) -> Result<Self, Rejected<O>> {
         let checked = bytes_of::<T>(len).and_then(|bytes| {
             match (address != 0 || bytes == 0) && address.checked_add(bytes as u64).is_some() {
-                true => Ok(Span::new(address, len)),
+                true => Ok(()),
                 false => Err(Error::invalid(format!(
                     "{bytes} bytes at {address:#x} are not a range of memory"
                 ))),
             }
         });
         match checked {
-            Ok(span) => Ok(Self {
-                span,
+            Ok(()) => Ok(Self {
+                address,
+                len,
                 owner: Box::new(owner),
                 element: PhantomData,
             }),
@@ -137,11 +139,9 @@ macro_rules! foreign {
             }
         }
 
-        impl<T, O> Sealed for $name<T, O> {}
-
         impl<T, O> fmt::Debug for $name<T, O> {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                let Span { address, len, .. } = self.memory.span;
+                let Foreign { address, len, .. } = self.memory;
                 write!(f, "{}({address:#x}, len {len})", stringify!($name))
             }
         }
@@ -150,19 +150,19 @@ macro_rules! foreign {
 
 foreign!(ForeignHost, ForeignDevice);
 
-impl<T: Pod, O> Endpoint for ForeignHost<T, O> {
-    endpoint_types!(T, Host, Writable);
-
-    fn locate(&self, _: &Submission<'_>) -> Result<Span> {
-        Ok(self.memory.span)
+endpoint!([T: Pod, O] ForeignHost<T, O>: T, Host, Writable);
+impl<T, O> Locate for ForeignHost<T, O> {
+    fn locate(&self, _: &Submission<'_>) -> Result<Layout<'_>> {
+        let Foreign { address, len, .. } = self.memory;
+        Ok(Layout::of::<T>(Home::Host, address, len))
     }
 }
 
-impl<T: Pod, O> Endpoint for ForeignDevice<T, O> {
-    endpoint_types!(T, Gpu, Writable);
-
-    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+endpoint!([T: Pod, O] ForeignDevice<T, O>: T, Gpu, Writable);
+impl<T, O> Locate for ForeignDevice<T, O> {
+    fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
         (self.device).check_usable_with(submission.stream.device(), "the foreign memory")?;
-        Ok(self.memory.span)
+        let Foreign { address, len, .. } = self.memory;
+        Ok(Layout::of::<T>(Home::Device(address), address, len))
     }
 }

@@ -8,7 +8,7 @@ use std::sync::{RwLock, RwLockReadGuard};
 use std::thread;
 use std::time::Duration;
 
-use super::pinned_ranges;
+use crate::api::pinned_ranges;
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::limits::{Demand, MemoryLimits};
 use crate::os::parallel::{HUGE_PAGE, MOST_THREADS};

@@ -47,7 +47,7 @@ pub struct AllocOptions {
     pub(super) huge_pages: Option<HugePages>,
     pub(super) numa_node: Option<u32>,
     pub(super) threads: Option<usize>,
-    pub(super) piece: Option<usize>,
+    pub(super) section: Option<usize>,
     pub(super) shared: bool,
     pub(super) in_core_dumps: bool,
     unchecked: bool,
@@ -125,7 +125,7 @@ impl AllocOptions {
     /// # Ok::<(), pinmem::Error>(())
     /// ```
     pub fn in_pieces(mut self, bytes: usize) -> Self {
-        self.piece = Some(bytes);
+        self.section = Some(bytes);
         self
     }
 
@@ -407,9 +407,9 @@ impl AllocOptions {
         if self.threads == Some(0) {
             return Err(Error::invalid("the thread count must be at least 1"));
         }
-        check_piece(self.piece)?;
+        check_section(self.section)?;
         let wants_pages =
-            self.huge_pages.is_some() || self.numa_node.is_some() || self.piece.is_some();
+            self.huge_pages.is_some() || self.numa_node.is_some() || self.section.is_some();
         let combined = flags.contains(AllocFlags::WRITE_COMBINED);
         let can = device.capabilities();
         let refused = device.context.refuses_registration.load(Ordering::Relaxed);
@@ -435,8 +435,8 @@ impl AllocOptions {
     }
 }
 
-pub(super) fn check_piece(piece: Option<usize>) -> Result<()> {
-    match piece {
+pub(super) fn check_section(section: Option<usize>) -> Result<()> {
+    match section {
         Some(0) => Err(Error::invalid(
             "a piece needs at least one byte; 32 MiB suits most programs",
         )),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::span::Span;
+use super::layout::{Home, Layout};
 #[cfg(feature = "device-pool")]
 use crate::api::PooledMemory;
 use crate::api::RawStream;
@@ -289,11 +289,9 @@ impl<T> DeviceSlice<'_, T> {
         self.allocation.pooled.as_ref()
     }
 
-    pub(crate) fn span(&self) -> Span {
-        Span {
-            allocation: self.allocation.base,
-            ..Span::new(self.address, self.len)
-        }
+    pub(crate) fn layout(&self) -> Layout<'static> {
+        let home = Home::Device(self.allocation.base);
+        Layout::of::<T>(home, self.address, self.len)
     }
 
     pub(crate) fn view(&self) -> Self {

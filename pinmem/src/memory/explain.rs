@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use cuda_sys::driver::CUresult;
 
-use super::pinned_ranges;
 use crate::api::INVALID_VALUE;
+use crate::api::pinned_ranges;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::flags::RegisterFlags;

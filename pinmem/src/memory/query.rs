@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use super::pinned_ranges;
-use crate::api::{Current, MemoryKind, cut_at_pieces};
+use crate::api::{Current, MemoryKind, pinned_ranges};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::flags::{AllocFlags, Origin};
@@ -105,8 +104,8 @@ impl Current<'_> {
                 "this GPU cannot map host memory; copy it instead",
             ));
         }
-        pinned_ranges::check_not_parted(start, bytes)?;
         let range = start..start + bytes;
+        pinned_ranges::check_not_parted(range.clone())?;
         if let Some(address) = self.mapped_as_one(&range)? {
             return Ok(address);
         }
@@ -116,7 +115,7 @@ impl Current<'_> {
             )
         };
         let mut first = None;
-        for part in cut_at_pieces(range).ok_or_else(not_mapped)? {
+        for part in pinned_ranges::cut_at_sections(range).ok_or_else(not_mapped)? {
             let address = self.mapped_as_one(&part)?.ok_or_else(not_mapped)?;
             let offset = (part.start - start) as u64;
             if address.wrapping_sub(*first.get_or_insert(address)) != offset {

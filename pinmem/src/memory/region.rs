@@ -5,8 +5,8 @@ use std::mem;
 use std::ptr::NonNull;
 
 use super::explain;
-use super::pinned_ranges::Entry;
 use super::registration::{Registration, Request, unless_gone};
+use crate::api::pinned_ranges::{Listed, Listing};
 use crate::device::Device;
 use crate::error::Result;
 use crate::flags::{AllocFlags, Api, Origin};
@@ -31,7 +31,7 @@ enum Backing {
     Allocated {
         api: Api,
         base: NonNull<u8>,
-        _entry: Entry,
+        _listed: Listed,
     },
     /// Our own mapping, registered through the driver.
     Pages(Registration, Pages),
@@ -90,8 +90,9 @@ impl Region {
                 // SAFETY: `skip` is within the slack.
                 let region = Self::unpinned(device, unsafe { base.add(skip) }, flags);
                 let first = region.start.addr().get();
-                let _entry = Entry::new(first..first + bytes, Origin::Allocated(api), None);
-                return Ok(region.owning(Backing::Allocated { api, base, _entry }));
+                let _listed =
+                    Listed::new(Listing::whole(first..first + bytes, Origin::Allocated(api)));
+                return Ok(region.owning(Backing::Allocated { api, base, _listed }));
             }
             // SAFETY: allocated just above and never used.
             unsafe { current.host_free(api, base) }?;
@@ -99,14 +100,14 @@ impl Region {
         }
     }
 
-    /// Registers the first `bytes` (not zero) of our own pages, at once or in pieces of `piece`
+    /// Registers the first `bytes` (not zero) of our own pages, at once or in sections of `section`
     /// bytes. Before each, `prepare` is called with the offset of its end.
     pub(super) fn from_pages(
         device: &Device,
         pages: Pages,
         bytes: usize,
         flags: AllocFlags,
-        piece: Option<usize>,
+        section: Option<usize>,
         prepare: impl FnMut(usize) -> Result<()>,
     ) -> Result<Self> {
         let start = pages.start();
@@ -115,22 +116,22 @@ impl Region {
             start,
             bytes,
             flags: flags.for_registration(),
-            piece,
+            section,
             forks: None,
         };
         let mut registration = Registration::new(request, Origin::Pages);
         // SAFETY: the region owns the pages, and unregisters before it unmaps.
         let outcome = unsafe { registration.register(device, prepare) };
-        // After an error the region is dropped, which releases the pieces that were registered.
+        // After an error the region is dropped, which releases the sections that were registered.
         let region =
             Self::unpinned(device, start, flags).owning(Backing::Pages(registration, pages));
         outcome.map(|()| region)
     }
 
     /// Registers someone else's memory. The page cache in `mappings` is counted as pinned meanwhile.
-    /// Before each piece, `prepare` is called with the offset of its end.
+    /// Before each section, `prepare` is called with the offset of its end.
     ///
-    /// If a later piece fails, others may have begun to copy from the earlier ones. So `quiesce` is
+    /// If a later section fails, others may have begun to copy from the earlier ones. So `quiesce` is
     /// called with their size in bytes before they are released.
     ///
     /// # Safety
@@ -180,7 +181,7 @@ impl Region {
         self.pin.as_ref().map(|backing| match backing {
             Backing::Allocated { api, .. } => Origin::Allocated(*api),
             Backing::Pages(registration, _) | Backing::Registered { registration, .. } => {
-                registration.origin
+                registration.origin()
             }
         })
     }

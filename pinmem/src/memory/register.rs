@@ -40,7 +40,7 @@ use crate::os::{fork, mappings, residency};
 pub struct RegisterOptions {
     flags: Option<RegisterFlags>,
     api: Api,
-    piece: Option<usize>,
+    section: Option<usize>,
     unchecked: bool,
 }
 
@@ -81,7 +81,7 @@ impl RegisterOptions {
     /// # Ok::<(), pinmem::Error>(())
     /// ```
     pub fn in_pieces(mut self, bytes: usize) -> Self {
-        self.piece = Some(bytes);
+        self.section = Some(bytes);
         self
     }
 
@@ -323,7 +323,7 @@ impl RegisterOptions {
         access: RegisterFlags,
         quiesce: &dyn Fn(usize),
     ) -> Result<Region> {
-        alloc::check_piece(self.piece)?;
+        alloc::check_section(self.section)?;
         let common = alloc::usable_flags(device, self.flags.map(AllocFlags::of_registration))?;
         let mut flags = common.for_registration() | self.flags.unwrap_or(access) | access;
         if !RegisterFlags::all().contains(flags) {
@@ -357,7 +357,7 @@ impl RegisterOptions {
         let checked = !self.unchecked && !flags.contains(RegisterFlags::IO_MEMORY);
         let admit = || Admission::new(bytes, || residency::demand(&range));
         let mut admission = checked.then(admit).transpose()?.unwrap_or_default();
-        if self.piece.is_none() {
+        if self.section.is_none() {
             admission.expect_one_call();
         }
         // Pinned page cache shows in the limits only once the whole range is registered.
@@ -371,7 +371,7 @@ impl RegisterOptions {
             start,
             bytes,
             flags,
-            piece: self.piece,
+            section: self.section,
             forks: can_part.then(fork::harmful_forks),
         };
         // SAFETY: the caller's promise.

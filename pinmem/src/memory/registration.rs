@@ -1,4 +1,4 @@
-//! Registers a range with CUDA and unregisters it, at once or in pieces.
+//! Registers a range with CUDA and unregisters it, at once or in sections.
 #![allow(unsafe_code)]
 
 use std::ops::{ControlFlow, Range};
@@ -7,17 +7,17 @@ use std::time::Duration;
 use std::{mem, thread};
 
 use super::explain;
-use super::pinned_ranges::Entry;
 use super::progress::{self, PinProgress};
-use crate::api::{CONTEXT_GONE, Current, Piecewise};
+use crate::api::pinned_ranges::{Listed, Listing};
+use crate::api::{CONTEXT_GONE, Current};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::flags::{Api, Origin, RegisterFlags};
 use crate::os::pages;
 use crate::size::Size;
 
-/// After each piece the thread sleeps for this long, so that those that wait for the driver's lock
-/// can wake and use it before the next piece takes it. On an H200, with pieces of 32 MiB, this let
+/// After each section the thread sleeps for this long, so that those that wait for the driver's lock
+/// can wake and use it before the next section takes it. On an H200, with sections of 32 MiB, this let
 /// five times as many launches through during a release, which took a sixth longer for it.
 const PAUSE: Duration = Duration::from_micros(100);
 
@@ -29,36 +29,38 @@ pub(super) struct Request {
     /// Not zero.
     pub bytes: usize,
     pub flags: RegisterFlags,
-    /// The size of a piece (not zero), or `None` to register the range at once.
-    pub piece: Option<usize>,
+    /// The size of a section (not zero), or `None` to register the range at once.
+    pub section: Option<usize>,
     /// If a fork can part the range from the GPU, how many such forks there have been so far.
     pub forks: Option<usize>,
 }
 
-/// A range of which the first `pinned.len()` pieces are registered. One that is not in pieces has a
-/// single one.
+/// A range of which the first few sections are registered. One that is not in sections has a single one.
 pub(super) struct Registration {
     request: Request,
-    pub origin: Origin,
-    pinned: Vec<Entry>,
-    piecewise: Option<Piecewise>,
+    listed: Listed,
 }
 
 impl Registration {
     /// Registers nothing yet.
     pub fn new(request: Request, origin: Origin) -> Self {
         let first = request.start.addr().get();
-        let cut = |piece| Piecewise::new(first..first + request.bytes, piece, pages::page_size());
-        Self {
-            request,
-            origin,
-            pinned: Vec::new(),
-            piecewise: request.piece.map(cut),
-        }
+        let listing = Listing {
+            pinned: 0,
+            forks: request.forks,
+            ..Listing::whole(first..first + request.bytes, origin)
+        };
+        let section = request.section.unwrap_or(usize::MAX);
+        let listed = Listed::new(listing.in_sections(section, pages::page_size()));
+        Self { request, listed }
     }
 
-    /// Registers each piece, after calling `prepare` with the offset of its end. After an error,
-    /// the pieces before it are still registered.
+    pub fn origin(&self) -> Origin {
+        self.listed.listing.origin
+    }
+
+    /// Registers each section, after calling `prepare` with the offset of its end. After an error,
+    /// the sections before it are still registered.
     ///
     /// # Safety
     /// The range stays mapped until [`unregister`](Self::unregister) has succeeded.
@@ -75,22 +77,20 @@ impl Registration {
             ..
         } = self.request;
         let (first, mut done) = (start.addr().get(), 0);
-        while self.between_pieces(done, false).is_continue() {
+        while self.between_sections(done, false).is_continue() {
             if done == bytes {
                 return Ok(());
             }
-            let end_of_piece = |all: &Piecewise| all.end_of_piece(first + done) - first;
-            let end = self.piecewise.as_ref().map_or(bytes, end_of_piece);
+            let end = self.listed.listing.section_at(first + done).end - first;
             prepare(end)?;
-            // SAFETY: the caller's promise, and the piece lies within the range.
+            // SAFETY: the caller's promise, and the section lies within the range.
             unsafe {
                 device
                     .enter()?
                     .register(api, start.add(done), end - done, flags)
             }
             .map_err(|error| explain::add_size_cause(self.note_size(error, done), end - done))?;
-            let piece = Entry::new(first + done..first + end, self.origin, self.request.forks);
-            self.pinned.push(piece);
+            self.listed.set_pinned(end);
             done = end;
         }
         let (done, bytes) = (Size::of(done), Size::of(bytes));
@@ -100,14 +100,14 @@ impl Registration {
 
     /// How many bytes are registered, from the start of the range.
     pub fn pinned_bytes(&self) -> usize {
-        self.pinned.iter().map(|piece| piece.range.len()).sum()
+        self.listed.listing.pinned
     }
 
-    /// Unregisters each piece, from the last, and then calls `discard` with its offsets. A piece
+    /// Unregisters each section, from the last, and then calls `discard` with its offsets. A section
     /// that CUDA refuses stays pinned and listed for good, and the first such error is returned.
     ///
     /// # Safety
-    /// `device` registered the pieces, and the GPU has finished with them.
+    /// `device` registered the sections, and the GPU has finished with them.
     pub unsafe fn unregister(
         &mut self,
         device: &Device,
@@ -115,28 +115,34 @@ impl Registration {
     ) -> Result<()> {
         let Request { api, start, .. } = self.request;
         let (first, mut outcome) = (start.addr().get(), Ok(()));
-        while let Some(piece) = self.pinned.pop() {
-            let offsets = piece.range.start - first..piece.range.end - first;
-            // SAFETY: the caller's promise, and the piece lies within the range.
+        while let pinned @ 1.. = self.pinned_bytes() {
+            let section = self.listed.listing.section_at(first + pinned - 1);
+            let offsets = section.start - first..pinned;
+            // SAFETY: the caller's promise, and the section lies within the range.
             let unregister =
                 |current: Current<'_>| unsafe { current.unregister(api, start.add(offsets.start)) };
-            if let Err(error) = unless_gone(device, unregister) {
-                mem::forget(piece);
+            let unregistered = unless_gone(device, unregister);
+            self.listed.set_pinned(offsets.start);
+            if let Err(error) = unregistered {
+                let forks = self.request.forks;
+                mem::forget(Listed::new(Listing {
+                    forks,
+                    ..Listing::whole(section, self.origin())
+                }));
                 outcome = outcome.and(Err(error));
                 continue;
             }
-            drop(piece);
-            if self.piecewise.is_some() {
+            if self.request.section.is_some() {
                 discard(offsets.clone());
             }
-            let _ = self.between_pieces(offsets.start, true);
+            let _ = self.between_sections(offsets.start, true);
         }
         outcome
     }
 
     /// Gives other threads their turn, and asks the observer whether to go on.
-    fn between_pieces(&self, pinned: usize, releasing: bool) -> ControlFlow<()> {
-        if self.piecewise.is_none() {
+    fn between_sections(&self, pinned: usize, releasing: bool) -> ControlFlow<()> {
+        if self.request.section.is_none() {
             return ControlFlow::Continue(());
         }
         thread::sleep(PAUSE);
@@ -149,7 +155,7 @@ impl Registration {
 
     fn note_size(&self, error: Error, done: usize) -> Error {
         let bytes = self.request.bytes;
-        match (&self.piecewise, self.origin) {
+        match (self.request.section, self.origin()) {
             (None, Origin::Registered(_)) => error,
             (None, _) => explain::note_size(error, bytes),
             (Some(_), _) => {

@@ -139,8 +139,11 @@ impl AllocOptions {
         flags: AllocFlags,
     ) -> Result<Region> {
         // A thread that launches kernels waits for a whole time slice if a faulting thread takes
-        // its core, which is longer than it waits for a piece. So cores are left free.
-        let half = || self.piece.map(|_| parallel::default_threads().div_ceil(2));
+        // its core, which is longer than it waits for a section. So cores are left free.
+        let half = || {
+            self.section
+                .map(|_| parallel::default_threads().div_ceil(2))
+        };
         let (threads, state) = (self.threads.or_else(half), self.fresh(&admission));
         let (start, mut filled) = (pages.start(), 0);
         let fill_to = |end: usize| {
@@ -150,7 +153,7 @@ impl AllocOptions {
             // SAFETY: the pages are ours alone, and those not yet filled are zero.
             unsafe { fill(start.add(from), filled - from, state, data, threads) }
         };
-        Region::from_pages(device, pages, bytes, flags, self.piece, fill_to)
+        Region::from_pages(device, pages, bytes, flags, self.section, fill_to)
     }
 
     pub(super) fn sharing(&self) -> Sharing<'static> {

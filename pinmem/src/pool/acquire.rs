@@ -14,18 +14,9 @@ use super::growth::Step;
 use super::heap::Allocation;
 use super::queue::Waiter;
 use super::signal::Signal;
+use crate::api::Backoff;
 use crate::error::{Error, ErrorKind, Result};
 use crate::os::limits::MemoryLimits;
-
-/// Nothing announces that a fence is done, so the first waiter polls. It sleeps for an eighth of
-/// its wait so far, which makes it at most that much late, but within these limits. They are
-/// choices: about as long as copying 4 MiB takes on PCIe 5, and the most that a task is woken late.
-const SHORTEST_POLL_INTERVAL: Duration = Duration::from_micros(100);
-const LONGEST_POLL_INTERVAL: Duration = Duration::from_millis(2);
-
-/// A round polls one fence of each busy stream, at about a microsecond each. With very many streams
-/// the waiter sleeps this long for each, which keeps the polls to a twentieth of a core.
-const POLL_INTERVAL_PER_STREAM: Duration = Duration::from_micros(20);
 
 /// The leases in a waiter's way may be kept for good, so it halves its spare room after each wait of
 /// this length. With less room a growing buffer is copied more often, which takes far less time.
@@ -134,9 +125,8 @@ impl Allocator {
             let next_poll = match state.parked.is_empty() {
                 true if first.request.spare > 0 => WAIT_FOR_SPARE_ROOM,
                 true => Duration::MAX,
-                false => (waited / 8)
-                    .clamp(SHORTEST_POLL_INTERVAL, LONGEST_POLL_INTERVAL)
-                    .max(POLL_INTERVAL_PER_STREAM * reclaimed.unfinished),
+                // Nothing announces that a fence is done, so the first waiter polls.
+                false => Backoff::RELEASES.pause(waited, reclaimed.unfinished),
             };
             return next_poll.min(self.timeout.saturating_sub(first.since.elapsed()));
         }

@@ -58,7 +58,7 @@ pub(super) struct Allocator {
 #[derive(Default)]
 pub(super) struct Reclaimed {
     /// How many fences were not done, which is about one for each busy stream.
-    pub unfinished: u32,
+    pub unfinished: usize,
     /// The error, if some never will come back because their context is lost.
     pub context_lost: Option<Error>,
 }

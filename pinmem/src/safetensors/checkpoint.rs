@@ -293,7 +293,7 @@ impl Checkpoint {
         for ((_, entry), buffer) in chosen.iter().zip(&mut buffers) {
             plan.upload_file(entry.file(), entry.offset, buffer);
         }
-        stager.run_naming(stream, plan, |error, index| {
+        stager.run_plan(stream, plan, None, &|error, index| {
             let (name, entry) = chosen[index];
             in_file(entry.path(), in_tensor(name, error))
         })?;

@@ -1,10 +1,6 @@
 //! Copies between ordinary memory and a chunk.
 #![allow(unsafe_code)]
 
-use std::marker::PhantomData;
-use std::ops::Range;
-use std::slice;
-
 /// How the CPU writes what it copies.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stores {
@@ -82,69 +78,6 @@ fn streaming(to: &mut [u8], from: &[u8]) {
     to.copy_from_slice(from);
 }
 
-/// A slice that several threads use disjoint parts of.
-pub(super) struct DisjointSlice<'a> {
-    start: *mut u8,
-    len: usize,
-    borrow: PhantomData<&'a mut [u8]>,
-}
-
-// SAFETY: the only access is `with`, whose callers keep to disjoint ranges.
-unsafe impl Sync for DisjointSlice<'_> {}
-
-impl<'a> DisjointSlice<'a> {
-    pub fn new(bytes: &'a mut [u8]) -> Self {
-        Self {
-            start: bytes.as_mut_ptr(),
-            len: bytes.len(),
-            borrow: PhantomData,
-        }
-    }
-
-    /// The exposed address of the byte at `offset`.
-    pub fn address(&self, offset: usize) -> u64 {
-        (self.start.expose_provenance() + offset) as u64
-    }
-
-    /// # Safety
-    /// Nothing else uses any of `range` during the call.
-    pub unsafe fn with<R>(&self, range: Range<usize>, f: impl FnOnce(&mut [u8]) -> R) -> R {
-        assert!(range.start <= range.end && range.end <= self.len);
-        // SAFETY: in bounds of the borrowed slice, and ours alone by the caller's promise.
-        f(unsafe { slice::from_raw_parts_mut(self.start.add(range.start), range.len()) })
-    }
-}
-
-/// Slices that are read as if they lay end to end.
-pub(super) struct Gather<'a> {
-    pieces: Vec<&'a [u8]>,
-    /// Where each piece ends.
-    ends: Vec<usize>,
-}
-
-impl<'a> Gather<'a> {
-    pub fn new(pieces: Vec<&'a [u8]>) -> Self {
-        let end = |end: &mut usize, piece: &&[u8]| {
-            *end = end.saturating_add(piece.len());
-            Some(*end)
-        };
-        let ends = pieces.iter().scan(0, end).collect();
-        Self { pieces, ends }
-    }
-
-    /// Fills `to` with the bytes from `offset` on.
-    pub fn read(&self, mut offset: usize, mut to: &mut [u8], stores: Stores) {
-        let mut index = self.ends.partition_point(|&end| end <= offset);
-        while !to.is_empty() {
-            let piece = self.pieces[index];
-            let rest = &piece[piece.len() - (self.ends[index] - offset)..];
-            let (now, later) = to.split_at_mut(rest.len().min(to.len()));
-            stores.copy(now, &rest[..now.len()]);
-            (offset, index, to) = (offset + now.len(), index + 1, later);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -159,24 +92,6 @@ mod tests {
             streaming(&mut to[at..at + len], &from[source..source + len]);
             expected[at..at + len].copy_from_slice(&from[source..source + len]);
             assert_eq!(to, expected);
-        }
-    }
-
-    #[test]
-    fn a_gather_reads_like_the_concatenation() {
-        let mut rng = fastrand::Rng::with_seed(8);
-        let pieces: Vec<Vec<u8>> = (0..50)
-            .map(|_| (0..rng.usize(..9)).map(|_| rng.u8(..)).collect())
-            .collect();
-        let (gather, whole) = (
-            Gather::new(pieces.iter().map(Vec::as_slice).collect()),
-            pieces.concat(),
-        );
-        for _ in 0..500 {
-            let offset = rng.usize(..=whole.len());
-            let mut to = vec![0; rng.usize(..=whole.len() - offset)];
-            gather.read(offset, &mut to, Stores::Streaming);
-            assert_eq!(to, whole[offset..offset + to.len()]);
         }
     }
 }

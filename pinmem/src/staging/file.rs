@@ -14,7 +14,7 @@ use std::os::windows::fs::FileExt;
 
 use super::copy::Stores;
 use super::io::{ENDED, FULL, Outcome, repeat};
-use super::layout::ALIGN;
+use super::tuning::ALIGN;
 use crate::error::{Error, Result};
 use crate::os::files;
 

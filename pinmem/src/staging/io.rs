@@ -1,11 +1,11 @@
-//! Reads and writes whole pieces, and says how far a failed one got.
+//! Reads and writes whole slices, and says how far a failed one got.
 
 use std::io::{self, ErrorKind, Read, Write};
 
 use crate::error::{Error, Result};
 
 /// An error, and how many bytes were moved before it.
-pub(super) struct Failure {
+pub(crate) struct Failure {
     pub offset: usize,
     pub error: Error,
 }

@@ -1,26 +1,32 @@
-//! One staged transfer under way: threads take tasks from the scheduler and do them.
+//! One route under way: threads take tasks from the scheduler and do them.
 #![allow(unsafe_code)]
 
-use std::mem;
+use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::PoisonError;
+use std::{mem, ptr, slice};
 
-use super::copy::DisjointSlice;
-use super::dispatch::{SPIN, spin_until};
 use super::io::{Failure, Outcome};
-use super::layout::ChunkLayout;
 use super::scheduler::{Done, Place, Scheduler, Task};
+use super::tuning::ChunkLayout;
+use super::workers::{SPIN, spin_until};
 use crate::error::Result;
 use crate::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::sync::{Condvar, Mutex, MutexGuard, lock};
 
-/// Does the CPU's part for a range of the data: fills or empties its place in the ring.
-pub(super) type Handler<'a> = dyn FnMut(Range<usize>, &mut [u8]) -> Outcome + 'a;
+/// Fills or empties a slice's place in the ring, for a reader or a writer, on the caller's thread.
+pub(crate) type Handler<'a> = dyn FnMut(&mut [u8]) -> Outcome + 'a;
 
-/// The GPU's part of a transfer: a stream, or in the model check a stand-in.
-pub(super) trait CopyQueue {
+/// Moves the bytes of a job's tasks: a route's carrier, or in the model check a stand-in.
+pub(super) trait Carry {
     /// Marks the end of a copy.
     type Event;
+
+    /// Does the CPU's part for a range of the data: fills or empties its place in the ring.
+    ///
+    /// # Safety
+    /// No other call for any of this range runs at the same time.
+    unsafe fn handle(&self, data: Range<usize>, ring: &mut [u8]) -> Outcome;
 
     /// Starts copying between a range of the data on the device and the ring at address `host`.
     ///
@@ -32,14 +38,17 @@ pub(super) trait CopyQueue {
 
     /// Returns only when no copy is running.
     fn wait_or_abort(&self);
+
+    /// Is told of each payload that has reached its destination, outside the job's lock.
+    fn arrived(&self, data: Range<usize>);
 }
 
-pub(super) struct Job<'a, Q: CopyQueue> {
-    queue: &'a Q,
-    ring: DisjointSlice<'a>,
-    /// Called outside the lock with each piece that has reached its destination.
-    on_arrival: &'a (dyn Fn(Range<usize>) + Sync),
-    state: Mutex<State<Q::Event>>,
+pub(super) struct Job<'a, C: Carry> {
+    carrier: &'a C,
+    /// The exposed address of the ring, of which several threads use separate parts.
+    ring: usize,
+    borrow: PhantomData<&'a mut [u8]>,
+    state: Mutex<State<C::Event>>,
     /// Counts the changes that concern the leader when it is idle. It changes only under the lock,
     /// and the leader reads it without while it spins.
     changes: AtomicUsize,
@@ -61,20 +70,19 @@ impl<E> State<E> {
     }
 }
 
-impl<'a, Q: CopyQueue> Job<'a, Q> {
+impl<'a, C: Carry> Job<'a, C> {
     /// # Safety
-    /// The queue's device memory stays allocated, and is this job's to use, until the job drops.
+    /// The carrier's ends stay where they are, and are this job's to use, until the job drops.
     /// The job is not forgotten.
     pub unsafe fn new(
-        queue: &'a Q,
+        carrier: &'a C,
         (layout, upload): (ChunkLayout, bool),
         ring: &'a mut [u8],
-        on_arrival: &'a (dyn Fn(Range<usize>) + Sync),
     ) -> Self {
         Self {
-            queue,
-            ring: DisjointSlice::new(&mut ring[..layout.ring]),
-            on_arrival,
+            carrier,
+            ring: ring[..layout.ring].as_mut_ptr().expose_provenance(),
+            borrow: PhantomData,
             state: Mutex::new(State {
                 scheduler: Scheduler::new(layout, upload),
                 stopped: false,
@@ -88,9 +96,9 @@ impl<'a, Q: CopyQueue> Job<'a, Q> {
 
     /// Does tasks until all before the earliest failure has arrived, or some thread has panicked.
     /// One thread leads a job. It calls `call_for_help` whenever there are tasks to spare.
-    pub fn lead(&self, handler: &mut Handler<'_>, call_for_help: &dyn Fn()) {
+    pub fn lead(&self, mut caller: Option<&mut Handler<'_>>, call_for_help: &dyn Fn()) {
         loop {
-            let state = self.do_ready_tasks(handler, call_for_help);
+            let state = self.do_ready_tasks(caller.as_deref_mut(), call_for_help);
             if state.is_over() {
                 return;
             }
@@ -99,17 +107,17 @@ impl<'a, Q: CopyQueue> Job<'a, Q> {
     }
 
     /// Like [`lead`](Self::lead), for any other thread, but returns as soon as no task is ready.
-    pub fn help(&self, handler: &mut Handler<'_>, call_for_help: &dyn Fn()) {
-        drop(self.do_ready_tasks(handler, call_for_help));
+    pub fn help(&self, call_for_help: &dyn Fn()) {
+        drop(self.do_ready_tasks(None, call_for_help));
     }
 
     fn do_ready_tasks(
         &self,
-        handler: &mut Handler<'_>,
+        mut caller: Option<&mut Handler<'_>>,
         call_for_help: &dyn Fn(),
-    ) -> MutexGuard<'_, State<Q::Event>> {
-        struct StopOnPanic<'a, 'b, Q: CopyQueue>(&'a Job<'b, Q>);
-        impl<Q: CopyQueue> Drop for StopOnPanic<'_, '_, Q> {
+    ) -> MutexGuard<'_, State<C::Event>> {
+        struct StopOnPanic<'a, 'b, C: Carry>(&'a Job<'b, C>);
+        impl<C: Carry> Drop for StopOnPanic<'_, '_, C> {
             fn drop(&mut self) {
                 let mut state = lock(&self.0.state);
                 state.stopped = true;
@@ -130,7 +138,7 @@ impl<'a, Q: CopyQueue> Job<'a, Q> {
             if has_more {
                 call_for_help();
             }
-            let (done, outcome) = self.perform(task, handler);
+            let (done, outcome) = self.perform(task, caller.as_deref_mut());
             state = lock(&self.state);
             if let Err(failure) = outcome {
                 state.scheduler.truncate(failure.offset);
@@ -142,7 +150,7 @@ impl<'a, Q: CopyQueue> Job<'a, Q> {
             }
             if let Some(data) = arrived {
                 drop(state);
-                (self.on_arrival)(data);
+                self.carrier.arrived(data);
                 state = lock(&self.state);
             }
         }
@@ -153,41 +161,49 @@ impl<'a, Q: CopyQueue> Job<'a, Q> {
     /// The outcome, once every thread has left the job. Nothing is in flight afterwards.
     pub fn finish(self) -> Outcome {
         let failure = lock(&self.state).failure.take();
-        let failure = failure.inspect(|_| self.queue.wait_or_abort());
+        let failure = failure.inspect(|_| self.carrier.wait_or_abort());
         failure.map_or(Ok(()), Err)
     }
 
     fn perform(
         &self,
-        task: Task<Q::Event>,
-        handler: &mut Handler<'_>,
-    ) -> (Done<Q::Event>, Outcome) {
+        task: Task<C::Event>,
+        caller: Option<&mut Handler<'_>>,
+    ) -> (Done<C::Event>, Outcome) {
         let (Task::Cpu(place) | Task::Enqueue(place) | Task::Wait(place, _)) = &task;
         let Place { data, in_ring } = place.clone();
-        let (start, in_ring) = (data.start, in_ring..in_ring + data.len());
+        let (start, len, address) = (data.start, data.len(), self.ring + in_ring);
         let (done, outcome) = match task {
             Task::Cpu(slice) => {
-                // SAFETY: the scheduler gives this part of the ring to no other task or copy.
-                let outcome = unsafe { self.ring.with(in_ring, |bytes| handler(data, bytes)) };
+                let place = ptr::with_exposed_provenance_mut(address);
+                // SAFETY: the scheduler keeps within the layout's ring, and gives this data and this
+                // part of the ring to no other task or copy.
+                let outcome = unsafe {
+                    let bytes = slice::from_raw_parts_mut(place, len);
+                    match caller {
+                        Some(handler) => handler(bytes),
+                        None => self.carrier.handle(data, bytes),
+                    }
+                };
                 (Done::Cpu(slice), outcome)
             }
-            Task::Enqueue(piece) => {
+            Task::Enqueue(payload) => {
                 // SAFETY: the scheduler keeps the chunk and the device range for this copy until a
                 // wait for it succeeds. If none does, `finish` or dropping the job waits.
-                match unsafe { self.queue.enqueue(data, self.ring.address(in_ring.start)) } {
-                    Ok(event) => (Done::Enqueued(piece, Some(event)), Ok(())),
-                    Err(error) => (Done::Enqueued(piece, None), Err(error.into())),
+                match unsafe { self.carrier.enqueue(data, address as u64) } {
+                    Ok(event) => (Done::Enqueued(payload, Some(event)), Ok(())),
+                    Err(error) => (Done::Enqueued(payload, None), Err(error.into())),
                 }
             }
-            Task::Wait(piece, event) => {
-                let outcome = self.queue.wait(event).map_err(Failure::from);
-                (Done::Waited(piece), outcome)
+            Task::Wait(payload, event) => {
+                let outcome = self.carrier.wait(event).map_err(Failure::from);
+                (Done::Waited(payload), outcome)
             }
         };
         (done, outcome.map_err(|failure| failure.after(start)))
     }
 
-    fn wake_leader(&self, state: &State<Q::Event>) {
+    fn wake_leader(&self, state: &State<C::Event>) {
         self.changes.fetch_add(1, Relaxed);
         if state.leader_sleeps {
             self.changed.notify_one();
@@ -195,7 +211,7 @@ impl<'a, Q: CopyQueue> Job<'a, Q> {
     }
 
     /// Returns once the state may have changed.
-    fn idle(&self, state: MutexGuard<'_, State<Q::Event>>) {
+    fn idle(&self, state: MutexGuard<'_, State<C::Event>>) {
         let seen = self.changes.load(Relaxed);
         let has_changed = || self.changes.load(Relaxed) != seen;
         drop(state);
@@ -210,11 +226,11 @@ impl<'a, Q: CopyQueue> Job<'a, Q> {
 }
 
 /// After a panic, copies may still be using the ring and the caller's device memory.
-impl<Q: CopyQueue> Drop for Job<'_, Q> {
+impl<C: Carry> Drop for Job<'_, C> {
     fn drop(&mut self) {
         let state = lock(&self.state);
         if state.failure.is_some() || !state.scheduler.is_finished() {
-            self.queue.wait_or_abort();
+            self.carrier.wait_or_abort();
         }
     }
 }

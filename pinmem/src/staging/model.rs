@@ -10,18 +10,18 @@ use std::{ptr, slice};
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::{Runner, thread};
 
-use super::dispatch::Dispatcher;
 use super::io::{Failure, Outcome};
-use super::job::{CopyQueue, Job};
-use super::layout::ChunkLayout;
+use super::job::{Carry, Job};
+use super::tuning::ChunkLayout;
+use super::workers::Dispatcher;
 use crate::error::{Error, Result};
 use crate::sync::{Mutex, lock};
 
-/// Four pieces, the last one short, through two chunks of two slices each.
+/// Four payloads, the last one short, through two chunks of two slices each.
 const LAYOUT: ChunkLayout = ChunkLayout {
     total: 15,
     ring: 8,
-    piece: 4,
+    payload: 4,
     slice: 2,
     cached_until: 12,
     held_back: 0,
@@ -44,14 +44,16 @@ fn strike(fault: Option<usize>, data: &Range<usize>) -> Result<()> {
 }
 
 /// A stream whose copies run in order, as late as possible: when a wait needs them.
-struct LazyQueue {
+struct LazyCarrier {
     upload: bool,
     faults: Faults,
+    host: Mutex<Vec<u8>>,
     device: Mutex<Vec<u8>>,
+    arrived: AtomicUsize,
     pending: Mutex<VecDeque<(Range<usize>, u64)>>,
 }
 
-impl LazyQueue {
+impl LazyCarrier {
     fn run_while(&self, needed: impl Fn(&VecDeque<(Range<usize>, u64)>) -> bool) {
         let mut pending = lock(&self.pending);
         while needed(&pending) {
@@ -67,8 +69,25 @@ impl LazyQueue {
     }
 }
 
-impl CopyQueue for LazyQueue {
+impl Carry for LazyCarrier {
     type Event = Range<usize>;
+
+    unsafe fn handle(&self, data: Range<usize>, ring: &mut [u8]) -> Outcome {
+        for (done, (at, byte)) in data.zip(ring).enumerate() {
+            let struck = strike(self.faults.cpu, &(at..at + 1));
+            struck.map_err(|error| Failure::from(error).after(done))?;
+            // Taking the lock lets the scheduler switch threads between any two bytes.
+            match self.upload {
+                true => *byte = lock(&self.host)[at],
+                false => lock(&self.host)[at] = *byte,
+            }
+        }
+        Ok(())
+    }
+
+    fn arrived(&self, data: Range<usize>) {
+        self.arrived.fetch_add(data.len(), Relaxed);
+    }
 
     unsafe fn enqueue(&self, data: Range<usize>, host: u64) -> Result<Range<usize>> {
         // As when recording the event fails, the copy has started even if this gives an error.
@@ -96,25 +115,14 @@ fn transfer(upload: bool, held_back: usize, workers: usize, faults: Faults, resu
         true => (source.clone(), blank),
         false => (blank, source.clone()),
     };
-    let queue = LazyQueue {
+    let carrier = LazyCarrier {
         upload,
         faults,
+        host: Mutex::new(host),
         device: Mutex::new(device),
+        arrived: AtomicUsize::new(0),
         pending: Mutex::default(),
     };
-    let (host, arrived) = (Mutex::new(host), AtomicUsize::new(0));
-    let handler = |data: Range<usize>, ring: &mut [u8]| -> Outcome {
-        for (done, (at, byte)) in data.zip(ring).enumerate() {
-            strike(faults.cpu, &(at..at + 1)).map_err(|error| Failure::from(error).after(done))?;
-            // Taking the lock lets the scheduler switch threads between any two bytes.
-            match upload {
-                true => *byte = lock(&host)[at],
-                false => lock(&host)[at] = *byte,
-            }
-        }
-        Ok(())
-    };
-    let on_arrival = |data: Range<usize>| _ = arrived.fetch_add(data.len(), Relaxed);
     let (layout, mut ring) = (
         ChunkLayout {
             held_back,
@@ -122,20 +130,18 @@ fn transfer(upload: bool, held_back: usize, workers: usize, faults: Faults, resu
         },
         [0xff; LAYOUT.ring],
     );
-    // SAFETY: the queue owns its device memory, and the job is finished below.
-    let job = unsafe { Job::new(&queue, (layout, upload), &mut ring, &on_arrival) };
+    // SAFETY: the carrier owns its device memory, and the job is finished below.
+    let job = unsafe { Job::new(&carrier, (layout, upload), &mut ring) };
     let (dispatcher, is_over) = (Dispatcher::default(), AtomicBool::new(false));
     let help = || {
-        job.help(&mut { handler }, &|| dispatcher.request_help());
+        job.help(&|| dispatcher.request_help());
         assert!(!is_over.load(Relaxed), "a worker outstayed the job");
     };
     thread::scope(|threads| {
         for _ in 0..workers {
             threads.spawn(|| dispatcher.run_worker());
         }
-        dispatcher.run(2, &help, || {
-            job.lead(&mut { handler }, &|| dispatcher.request_help())
-        });
+        dispatcher.run(2, &help, || job.lead(None, &|| dispatcher.request_help()));
         is_over.store(true, Relaxed);
         dispatcher.shut_down();
     });
@@ -143,10 +149,14 @@ fn transfer(upload: bool, held_back: usize, workers: usize, faults: Faults, resu
     let end = job
         .finish()
         .map_or_else(|failure| failure.offset, |()| LAYOUT.total);
-    assert!(lock(&queue.pending).is_empty(), "a copy outlived the job");
+    assert!(lock(&carrier.pending).is_empty(), "a copy outlived the job");
     assert_eq!(end, resume_at);
-    assert!((end..=LAYOUT.total).contains(&arrived.into_inner()));
-    let dest = lock(if upload { &queue.device } else { &host });
+    assert!((end..=LAYOUT.total).contains(&carrier.arrived.load(Relaxed)));
+    let dest = lock(if upload {
+        &carrier.device
+    } else {
+        &carrier.host
+    });
     assert_eq!(dest[..end], source[..end]);
     let is_right_or_untouched = |(got, byte): (&u8, &u8)| got == byte || *got == 0;
     assert!(dest.iter().zip(&source).all(is_right_or_untouched));

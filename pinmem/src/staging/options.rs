@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-use super::engine::Engine;
-use super::layout::ALIGN;
 use super::progress::{Observer, Progress};
+use super::ring::Ring;
 use super::stager::Stager;
+use super::tuning::{ALIGN, Limits};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::memory::AllocOptions;
@@ -32,7 +32,7 @@ pub struct StagerOptions {
     threads: Option<usize>,
     max_bytes: Option<usize>,
     alloc: AllocOptions,
-    observer: Option<Mutex<Observer>>,
+    observer: Option<Observer>,
 }
 
 impl StagerOptions {
@@ -61,7 +61,7 @@ impl StagerOptions {
         self
     }
 
-    /// Calls `observer` as pieces arrive: on any of the threads, but one call at a time, and with
+    /// Calls `observer` as data arrives: on any of the threads, but one call at a time, and with
     /// `done` rising to `total`.
     ///
     /// # Examples
@@ -78,8 +78,7 @@ impl StagerOptions {
     /// # Ok::<(), pinmem::Error>(())
     /// ```
     pub fn on_progress(mut self, observer: impl FnMut(Progress) + Send + 'static) -> Self {
-        let callback = Box::new(observer);
-        self.observer = Some(Mutex::new(Observer { callback, done: 0 }));
+        self.observer = Some(Mutex::new(Box::new(observer)));
         self
     }
 
@@ -98,9 +97,9 @@ impl StagerOptions {
             ));
         }
         self.alloc.check(device)?;
-        let mut engine = Engine::new(device, self.threads, self.max_bytes, self.alloc);
-        engine.observer = self.observer;
-        Ok(Stager(engine))
+        let limits = Limits::new(self.threads, self.max_bytes);
+        let (ring, observer) = (Ring::new(device, limits, self.alloc), self.observer);
+        Ok(Stager { ring, observer })
     }
 }
 

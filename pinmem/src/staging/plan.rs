@@ -1,20 +1,14 @@
-//! A list of ranges for a stager to move in one pipeline.
+//! A list of copies for a stager to move in one pipeline.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::fmt;
 use std::fs::File;
-use std::ptr;
 
-use super::copy::DisjointSlice;
-use super::file::OpenFile;
-use super::segments::{Host, RangeError, Segment};
+use super::route::{Name, Routes};
 use crate::api::Direction;
-use crate::error::{Error, Result};
-use crate::memory::{Span, bytes, bytes_mut};
-use crate::transfer::endpoint::sealed::Submission;
-use crate::transfer::enqueue::check_lengths;
-use crate::transfer::{DeviceDest, DeviceSource, Endpoint};
+use crate::error::Result;
+use crate::memory::Home;
+use crate::transfer::endpoint::sealed::{Locate, Submission};
+use crate::transfer::{DeviceDest, DeviceSource};
 
 /// Many ranges of slices and files, each with its own device memory, for
 /// [`Stager::run`](crate::Stager::run) to move in one pipeline.
@@ -24,7 +18,7 @@ use crate::transfer::{DeviceDest, DeviceSource, Endpoint};
 /// reads, writes and copies, and separate files are written in parallel.
 ///
 /// The methods are the stager's own, but they only add a piece to the list. Pieces are numbered
-/// from 0 as they are added, which is how [`Error::piece`] names one. Uploads and downloads may be
+/// from 0 as they are added, which is how [`Error::piece`](crate::Error::piece) names one. Uploads and downloads may be
 /// mixed: where the direction changes, the earlier pieces arrive before the later ones start.
 ///
 /// Every piece passes through the stager's ring, even a slice that is pinned already.
@@ -55,18 +49,11 @@ use crate::transfer::{DeviceDest, DeviceSource, Endpoint};
 #[derive(Default)]
 #[must_use = "a plan moves nothing until a stager runs it"]
 pub struct StagingPlan<'a> {
-    ends: Vec<(Direction, Unchecked<'a>)>,
-    /// For each piece, holds its device memory and says which bytes that is.
-    devices: Vec<Locator<'a>>,
+    entries: Vec<Entry<'a>>,
 }
 
-type Locator<'a> = Box<dyn FnMut(&Submission<'_>) -> Result<Span> + 'a>;
-
-/// A host end as the caller gave it.
-enum Unchecked<'a> {
-    Memory(Host<'a>),
-    File(&'a File, u64),
-}
+/// Holds the ends of a copy, and when called locates them and adds them to the routes.
+type Entry<'a> = Box<dyn FnMut(&Submission<'_>, &mut Routes<'_>) -> Result<()> + 'a>;
 
 impl<'a> StagingPlan<'a> {
     /// A plan with no pieces.
@@ -76,8 +63,7 @@ impl<'a> StagingPlan<'a> {
 
     /// Adds a copy of a slice to the GPU.
     pub fn upload<D: DeviceDest + 'a>(&mut self, host: &'a [D::Item], device: D) -> &mut Self {
-        let end = Unchecked::Memory(Host::Slice(bytes(host)));
-        self.push(Direction::Upload, end, Some(host.len()), device)
+        self.add(host, device, Direction::Upload)
     }
 
     /// Adds a copy from the GPU to a slice.
@@ -101,9 +87,7 @@ impl<'a> StagingPlan<'a> {
         device: S,
         host: &'a mut [S::Item],
     ) -> &mut Self {
-        let len = Some(host.len());
-        let end = Unchecked::Memory(Host::SliceMut(DisjointSlice::new(bytes_mut(host))));
-        self.push(Direction::Download, end, len, device)
+        self.add(device, host, Direction::Download)
     }
 
     /// Adds a read that fills `device` from the bytes of `file` that start at `offset`.
@@ -113,12 +97,7 @@ impl<'a> StagingPlan<'a> {
         offset: u64,
         device: D,
     ) -> &mut Self {
-        self.push(
-            Direction::Upload,
-            Unchecked::File(file, offset),
-            None,
-            device,
-        )
+        self.read(Home::file(file), offset, device)
     }
 
     /// Adds a write of `device` into `file` at `offset`.
@@ -144,96 +123,77 @@ impl<'a> StagingPlan<'a> {
         file: &'a File,
         offset: u64,
     ) -> &mut Self {
-        self.push(
-            Direction::Download,
-            Unchecked::File(file, offset),
-            None,
-            device,
-        )
+        self.write(device, Home::file(file), offset)
     }
 
     /// The number of pieces, which is also the number that the next one gets.
     pub fn len(&self) -> usize {
-        self.ends.len()
+        self.entries.len()
     }
 
     /// Whether there are no pieces.
     pub fn is_empty(&self) -> bool {
-        self.ends.is_empty()
+        self.entries.is_empty()
     }
 
-    /// A plan of one piece, for the host ends that only the stager's own methods take.
-    pub(super) fn single(
-        direction: Direction,
-        host: Host<'a>,
-        host_len: Option<usize>,
-        device: impl Endpoint + 'a,
-    ) -> Self {
-        let mut plan = Self::new();
-        plan.push(direction, Unchecked::Memory(host), host_len, device);
-        plan
-    }
-
-    /// `host_len` is the number of elements on the host, if that is known.
-    fn push<E: Endpoint + 'a>(
+    pub(super) fn add(
         &mut self,
+        source: impl Locate + 'a,
+        mut dest: impl Locate + 'a,
         direction: Direction,
-        end: Unchecked<'a>,
-        host_len: Option<usize>,
-        mut device: E,
     ) -> &mut Self {
-        self.ends.push((direction, end));
-        self.devices.push(Box::new(move |submission| {
-            let span = match direction {
-                Direction::Upload => device.locate_mut(submission),
-                Direction::Download => device.locate(submission),
-            }?;
-            match (host_len, direction) {
-                (Some(len), Direction::Upload) => check_lengths(len, span.len)?,
-                (Some(len), Direction::Download) => check_lengths(span.len, len)?,
-                (None, _) => {}
-            }
-            let len = span.len * size_of::<E::Item>();
-            Ok(Span { len, ..span })
-        }));
+        self.push(move |submission, routes| {
+            routes.add(
+                &source.locate(submission)?,
+                &dest.locate_mut(submission)?,
+                direction,
+            )
+        })
+    }
+
+    /// Adds a read of as many bytes as `dest` has, from a reader or a file that lives for `'a`.
+    pub(super) fn read(
+        &mut self,
+        home: Home,
+        offset: u64,
+        mut dest: impl Locate + 'a,
+    ) -> &mut Self {
+        self.push(move |submission, routes| {
+            let to = dest.locate_mut(submission)?;
+            routes.add(&to.as_many_at(home, offset), &to, Direction::Upload)
+        })
+    }
+
+    /// Adds a write of all of `source`, to a writer or a file that lives for `'a`.
+    pub(crate) fn write(&mut self, source: impl Locate + 'a, home: Home, offset: u64) -> &mut Self {
+        self.push(move |submission, routes| {
+            let from = source.locate(submission)?;
+            routes.add(&from, &from.as_many_at(home, offset), Direction::Download)
+        })
+    }
+
+    /// Adds an entry. It must own or borrow every end that it adds to the routes.
+    pub(crate) fn push(
+        &mut self,
+        entry: impl FnMut(&Submission<'_>, &mut Routes<'_>) -> Result<()> + 'a,
+    ) -> &mut Self {
+        self.entries.push(Box::new(entry));
         self
     }
 
-    /// Checks every piece, and orders the stream after earlier work on its device memory. The plan
-    /// goes on holding that memory, so it must outlive the work on the segments.
-    pub(super) fn take_segments(
+    /// Checks every entry, and orders the stream after earlier work on its ends, which the plan goes
+    /// on holding.
+    pub(super) fn routes(
         &mut self,
         submission: &Submission<'_>,
-    ) -> Result<Vec<Segment<'a>>, RangeError> {
-        let mut inspected = HashMap::new();
-        let mut check = |direction, end| {
-            let (file, offset) = match end {
-                Unchecked::Memory(host) => return Ok(host),
-                Unchecked::File(file, offset) => (file, offset),
-            };
-            let file = match inspected.entry(ptr::from_ref(file)) {
-                Entry::Occupied(known) => *known.get(),
-                Entry::Vacant(new) => *new.insert(OpenFile::inspect(file)?),
-            };
-            if file.appends && direction == Direction::Download {
-                return Err(Error::invalid(
-                    "a file open for appending takes no write at an offset; use `download_writer`",
-                ));
-            }
-            Ok(Host::File(file, offset))
-        };
-        let pieces = self.ends.drain(..).zip(&mut self.devices).enumerate();
-        let segments = pieces.map(|(index, ((direction, end), locate))| {
-            let at_index = |error| RangeError::new(index, error);
-            Ok(Segment {
-                index,
-                direction,
-                host: check(direction, end).map_err(at_index)?,
-                device: locate(submission).map_err(at_index)?,
-                start: 0,
-            })
-        });
-        segments.collect()
+        name: Name<'_>,
+    ) -> Result<Routes<'_>> {
+        let mut routes = Routes::default();
+        for (number, entry) in self.entries.iter_mut().enumerate() {
+            routes.entry = number;
+            entry(submission, &mut routes).map_err(|error| name(error, number))?;
+        }
+        routes.refuse_overlaps(name).map(|()| routes)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Tells the user's callback how far a transfer has got.
 
+use crate::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::sync::{Mutex, lock};
 
 /// How far a staged transfer has got, in bytes.
@@ -7,27 +8,23 @@ use crate::sync::{Mutex, lock};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
-    /// What has arrived. Pieces may arrive out of order, so this is no place to resume from.
+    /// What has arrived. Bytes may arrive out of order, so this is no place to resume from.
     pub done: usize,
     /// The size of the transfer.
     pub total: usize,
 }
 
-/// The user's callback, and the progress that it was last told of.
-pub(super) struct Observer {
-    pub callback: Box<dyn FnMut(Progress) + Send>,
-    pub done: usize,
-}
+/// The user's callback.
+pub(super) type Observer = Mutex<Box<dyn FnMut(Progress) + Send>>;
 
 /// Starts counting a transfer of `total` bytes. Any thread may call the result with a number of
 /// bytes that have arrived.
-pub(super) fn counter(observer: Option<&Mutex<Observer>>, total: usize) -> impl Fn(usize) + Sync {
-    observer.inspect(|observer| lock(observer).done = 0);
+pub(super) fn counter(observer: Option<&Observer>, total: usize) -> impl Fn(usize) + Sync {
+    let before = AtomicUsize::new(0);
     move |bytes| {
         if let Some(mut observer) = observer.map(lock) {
-            observer.done += bytes;
-            let done = observer.done;
-            (observer.callback)(Progress { done, total });
+            let done = before.fetch_add(bytes, Relaxed) + bytes;
+            observer(Progress { done, total });
         }
     }
 }

@@ -5,7 +5,7 @@ use std::mem;
 use std::ops::Range;
 
 use super::copy::Stores;
-use super::layout::ChunkLayout;
+use super::tuning::ChunkLayout;
 
 /// A range of the data, and where in the ring it is.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -18,9 +18,9 @@ pub(super) struct Place {
 pub(super) enum Task<E> {
     /// Fill the slice for an upload, or empty it for a download.
     Cpu(Place),
-    /// Start the GPU's copy of the piece.
+    /// Start the GPU's copy of the payload.
     Enqueue(Place),
-    /// Wait for the GPU's copy of the piece.
+    /// Wait for the GPU's copy of the payload.
     Wait(Place, E),
 }
 
@@ -35,8 +35,8 @@ pub(super) enum Done<E> {
 #[derive(Clone, Default)]
 struct Chunk {
     /// Empty once the chunk has no more to carry.
-    piece: Place,
-    /// The bytes of the piece that the CPU has yet to handle.
+    payload: Place,
+    /// The bytes of the payload that the CPU has yet to handle.
     unhandled: usize,
 }
 
@@ -45,7 +45,7 @@ struct Chunk {
 pub(super) struct Scheduler<E> {
     layout: ChunkLayout,
     upload: bool,
-    /// Where the next piece starts.
+    /// Where the next payload starts.
     next: usize,
     /// Where the data ends: at its total, or at the earliest failure.
     end: usize,
@@ -63,7 +63,7 @@ pub(super) struct Scheduler<E> {
 
 impl<E> Scheduler<E> {
     pub fn new(layout: ChunkLayout, upload: bool) -> Self {
-        let chunks = layout.chunks().min(layout.total.div_ceil(layout.piece));
+        let chunks = layout.chunks().min(layout.total.div_ceil(layout.payload));
         let mut scheduler = Self {
             layout,
             upload,
@@ -76,22 +76,22 @@ impl<E> Scheduler<E> {
             has_waiter: false,
             has_enqueuer: false,
         };
-        (0..chunks).for_each(|chunk| scheduler.assign_next_piece(chunk));
+        (0..chunks).for_each(|chunk| scheduler.assign_next_payload(chunk));
         scheduler
     }
 
-    /// Whether everything before the end has arrived. A chunk whose piece arrives gets the next at
+    /// Whether everything before the end has arrived. A chunk whose payload arrives gets the next at
     /// once, so any data that is still to come shows in some chunk.
     pub fn is_finished(&self) -> bool {
-        let mut pieces = self.chunks.iter().map(|chunk| &chunk.piece.data);
-        pieces.all(|data| data.is_empty() || data.start >= self.end)
+        let mut payloads = self.chunks.iter().map(|chunk| &chunk.payload.data);
+        payloads.all(|data| data.is_empty() || data.start >= self.end)
     }
 
     /// Gives up the data from `end` on, where a task failed, and carries on with what lies before.
     /// Call it before that task is reported.
     pub fn truncate(&mut self, end: usize) {
         self.end = self.end.min(end);
-        self.to_enqueue.retain(|piece| piece.data.start < end);
+        self.to_enqueue.retain(|payload| payload.data.start < end);
         for slice in mem::take(&mut self.for_cpu) {
             match slice.data.start < end {
                 true => self.for_cpu.push_back(slice),
@@ -117,76 +117,77 @@ impl<E> Scheduler<E> {
         if work.is_some() || self.has_waiter {
             return work;
         }
-        let (piece, event) = self.in_flight.pop_front()?;
+        let (payload, event) = self.in_flight.pop_front()?;
         self.has_waiter = true;
-        Some(Task::Wait(piece, event))
+        Some(Task::Wait(payload, event))
     }
 
     /// Returns the data that has reached its destination by this task, if any has.
     pub fn report(&mut self, done: Done<E>) -> Option<Range<usize>> {
-        // A piece has two stages, the CPU's and the GPU's, in the order that the direction sets.
-        let (mut piece, was_last_stage) = match done {
-            Done::Enqueued(piece, event) => {
+        // A payload has two stages, the CPU's and the GPU's, in the order that the direction sets.
+        let (mut payload, was_last_stage) = match done {
+            Done::Enqueued(payload, event) => {
                 self.has_enqueuer = false;
-                self.in_flight.extend(event.map(|event| (piece, event)));
+                self.in_flight.extend(event.map(|event| (payload, event)));
                 return None;
             }
-            Done::Waited(piece) => {
+            Done::Waited(payload) => {
                 self.has_waiter = false;
-                (piece, self.upload)
+                (payload, self.upload)
             }
             Done::Cpu(slice) => {
                 let chunk = &mut self.chunks[self.layout.chunk_at(slice.in_ring)];
                 chunk.unhandled -= slice.data.len();
-                let piece = (chunk.unhandled == 0).then(|| chunk.piece.clone())?;
-                (piece, !self.upload)
+                let payload = (chunk.unhandled == 0).then(|| chunk.payload.clone())?;
+                (payload, !self.upload)
             }
         };
-        piece.data.end = piece.data.end.min(self.end);
-        if piece.data.is_empty() {
+        payload.data.end = payload.data.end.min(self.end);
+        if payload.data.is_empty() {
             None
         } else if was_last_stage {
-            self.assign_next_piece(self.layout.chunk_at(piece.in_ring));
-            Some(piece.data)
+            self.assign_next_payload(self.layout.chunk_at(payload.in_ring));
+            Some(payload.data)
         } else {
-            self.deal(piece, !self.upload);
+            self.deal(payload, !self.upload);
             None
         }
     }
 
-    /// Whether the next piece may go to the GPU, which takes one thread at a time.
+    /// Whether the next payload may go to the GPU, which takes one thread at a time.
     ///
-    /// Cached pieces are held back, but only in the hope of later ones. With no slice to fill, and
+    /// Cached payloads are held back, but only in the hope of later ones. With no slice to fill, and
     /// either no data left or no chunk about to come free, there will be none, so all may go.
     fn may_enqueue(&self) -> bool {
         let no_more_to_come = self.next >= self.end || self.in_flight.is_empty();
-        let is_cached = |piece: &Place| self.layout.stores_at(piece.data.start) == Stores::Cached;
+        let is_cached =
+            |payload: &Place| self.layout.stores_at(payload.data.start) == Stores::Cached;
         let holds_back = self.to_enqueue.front().is_some_and(is_cached)
             && !(self.for_cpu.is_empty() && no_more_to_come);
         let held_back = if holds_back { self.layout.held_back } else { 0 };
         !self.has_enqueuer && self.to_enqueue.len() > held_back
     }
 
-    fn assign_next_piece(&mut self, chunk: usize) {
-        let data = self.next..self.end.min(self.next + self.layout.piece);
+    fn assign_next_payload(&mut self, chunk: usize) {
+        let data = self.next..self.end.min(self.next + self.layout.payload);
         let (unhandled, in_ring) = (data.len(), self.layout.chunk_start(chunk));
-        let piece = Place { data, in_ring };
+        let payload = Place { data, in_ring };
         if unhandled > 0 {
             self.next += unhandled;
-            self.deal(piece.clone(), self.upload);
+            self.deal(payload.clone(), self.upload);
         }
-        self.chunks[chunk] = Chunk { piece, unhandled };
+        self.chunks[chunk] = Chunk { payload, unhandled };
     }
 
-    /// Queues a piece for the CPU, in slices, or whole for the GPU.
-    fn deal(&mut self, piece: Place, to_cpu: bool) {
+    /// Queues a payload for the CPU, in slices, or whole for the GPU.
+    fn deal(&mut self, payload: Place, to_cpu: bool) {
         if !to_cpu {
-            return self.to_enqueue.push_back(piece);
+            return self.to_enqueue.push_back(payload);
         }
-        for start in piece.data.clone().step_by(self.layout.slice) {
+        for start in payload.data.clone().step_by(self.layout.slice) {
             self.for_cpu.push_back(Place {
-                data: start..piece.data.end.min(start + self.layout.slice),
-                in_ring: piece.in_ring + start - piece.data.start,
+                data: start..payload.data.end.min(start + self.layout.slice),
+                in_ring: payload.in_ring + start - payload.data.start,
             });
         }
     }
@@ -194,7 +195,7 @@ impl<E> Scheduler<E> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::layout::ALIGN;
+    use super::super::tuning::ALIGN;
     use super::*;
 
     /// Moves numbered pages through a model ring, with tasks ending in a random order. A copy takes

@@ -1,22 +1,27 @@
-//! The public calls, each of which gives the engine a plan.
+//! The public calls, each of which runs a plan.
+#![allow(unsafe_code)]
 
 use std::fmt;
 use std::fs::File;
 use std::io::{Read, Write};
-use std::ops::Range;
 
-use super::copy::Gather;
-use super::engine::{Engine, usable_threads};
+use super::io;
 use super::job::Handler;
 use super::plan::StagingPlan;
-use super::segments::{Host, RangeError};
-use super::{io, progress};
+use super::progress::{self, Observer};
+use super::ring::{Jobs, Ring};
+use super::route::Name;
+use super::tuning::Limits;
 use crate::api::{Direction, INVALID_VALUE};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::memory::{AllocOptions, bytes};
-use crate::size::try_collect;
-use crate::transfer::{DeviceDest, DeviceSource, Endpoint, Stream};
+use crate::memory::{AllocOptions, Home};
+use crate::sync::Mutex;
+use crate::transfer::endpoint::sealed::{Locate, Submission};
+use crate::transfer::{DeviceDest, DeviceSource, Pieces, Stream};
+
+/// For a plan of one entry, which an error need not name.
+const UNNAMED: Name<'_> = &|error, _| error;
 
 /// Moves slices, files and readers to the GPU and back, through a ring of pinned chunks that
 /// several threads fill while the GPU empties them.
@@ -56,12 +61,19 @@ use crate::transfer::{DeviceDest, DeviceSource, Endpoint, Stream};
 /// assert_eq!(gpu.to_vec()?, weights);
 /// # Ok::<(), pinmem::Error>(())
 /// ```
-pub struct Stager(pub(super) Engine);
+pub struct Stager {
+    pub(super) ring: Ring,
+    pub(super) observer: Option<Observer>,
+}
 
 impl Stager {
     /// A stager with the defaults. [`StagerOptions`](crate::StagerOptions) gives more control.
     pub fn new(device: &Device) -> Self {
-        Self(Engine::new(device, None, None, AllocOptions::new()))
+        let ring = Ring::new(device, Limits::new(None, None), AllocOptions::new());
+        Self {
+            ring,
+            observer: None,
+        }
     }
 
     /// Copies on at most this many threads from now on, and at least on the caller's. Use it when the
@@ -78,7 +90,7 @@ impl Stager {
     /// # Ok::<(), pinmem::Error>(())
     /// ```
     pub fn set_threads(&mut self, threads: usize) {
-        self.0.threads = usable_threads(threads, self.0.ring_bytes);
+        self.ring.limits = self.ring.limits.with_threads(threads);
     }
 
     /// Copies a slice to the GPU. One that is small, or pinned already, goes directly.
@@ -105,14 +117,9 @@ impl Stager {
         &mut self,
         stream: &Stream,
         host: &[D::Item],
-        mut device: D,
+        device: D,
     ) -> Result<()> {
-        if self.copy_directly(stream, &host, &mut device)? {
-            return Ok(());
-        }
-        let mut plan = StagingPlan::new();
-        plan.upload(host, device);
-        self.run_single(stream, plan, None)
+        self.copy_slice(stream, host, device, Direction::Upload)
     }
 
     /// Copies from the GPU to a slice. One that is small, or pinned already, goes directly.
@@ -140,14 +147,9 @@ impl Stager {
         &mut self,
         stream: &Stream,
         device: S,
-        mut host: &mut [S::Item],
+        host: &mut [S::Item],
     ) -> Result<()> {
-        if self.copy_directly(stream, &device, &mut host)? {
-            return Ok(());
-        }
-        let mut plan = StagingPlan::new();
-        plan.download(device, host);
-        self.run_single(stream, plan, None)
+        self.copy_slice(stream, device, host, Direction::Download)
     }
 
     /// Copies many slices to the GPU as one upload, end to end.
@@ -182,15 +184,13 @@ impl Stager {
         D: DeviceDest,
         P: AsRef<[D::Item]> + ?Sized + 'a,
     {
-        let mut len = 0usize;
-        let pieces = pieces.into_iter().map(P::as_ref);
-        let pieces = pieces.inspect(|piece| len = len.saturating_add(piece.len()));
-        let list = try_collect(pieces.map(bytes)).ok_or_else(|| {
-            Error::invalid("there are too many pieces to list; end the iterator, as with `take`")
-        })?;
-        let host = Host::Slices(Gather::new(list));
-        let plan = StagingPlan::single(Direction::Upload, host, Some(len), device);
-        self.run_single(stream, plan, None)
+        let mut plan = StagingPlan::new();
+        plan.add(
+            Pieces::new(pieces.into_iter().map(P::as_ref)),
+            device,
+            Direction::Upload,
+        );
+        self.run_plan(stream, plan, None, UNNAMED)
     }
 
     /// Fills `device` from the bytes of `file` that start at `offset`, reading on several threads.
@@ -226,7 +226,7 @@ impl Stager {
     ) -> Result<()> {
         let mut plan = StagingPlan::new();
         plan.upload_file(file, offset, device);
-        self.run_single(stream, plan, None)
+        self.run_plan(stream, plan, None, UNNAMED)
     }
 
     /// Writes `device` into `file` at `offset`. On Unix the file's cursor does not move.
@@ -265,7 +265,7 @@ impl Stager {
     ) -> Result<()> {
         let mut plan = StagingPlan::new();
         plan.download_file(device, file, offset);
-        self.run_single(stream, plan, None)
+        self.run_plan(stream, plan, None, UNNAMED)
     }
 
     /// Fills `device` from `reader`, on this thread. It reads no byte more than that takes. Choose
@@ -297,8 +297,10 @@ impl Stager {
         mut reader: impl Read,
         device: D,
     ) -> Result<()> {
-        let plan = StagingPlan::single(Direction::Upload, Host::Caller, None, device);
-        self.run_single(stream, plan, Some(&mut |_, to| io::read(&mut reader, to)))
+        let mut plan = StagingPlan::new();
+        plan.read(Home::Caller, 0, device);
+        let mut fill = |to: &mut [u8]| io::read(&mut reader, to);
+        self.run_plan(stream, plan, Some(&mut fill), UNNAMED)
     }
 
     /// Writes `device` to `writer`, on this thread, and flushes it.
@@ -328,13 +330,13 @@ impl Stager {
         device: S,
         mut writer: impl Write,
     ) -> Result<()> {
-        let plan = StagingPlan::single(Direction::Download, Host::Caller, None, device);
-        let mut accepted = 0;
-        let mut drain = |data: Range<usize>, from: &mut [u8]| {
-            accepted = data.end;
+        let (mut plan, mut accepted) = (StagingPlan::new(), 0);
+        plan.write(device, Home::Caller, 0);
+        let mut drain = |from: &mut [u8]| {
+            accepted += from.len();
             io::write(&mut writer, from)
         };
-        match self.run_single(stream, plan, Some(&mut drain)) {
+        match self.run_plan(stream, plan, Some(&mut drain), UNNAMED) {
             Err(refusal) if refusal.offset().is_none() => Err(refusal),
             written => io::flush(&mut writer, written, accepted),
         }
@@ -353,71 +355,89 @@ impl Stager {
     /// # Aborts
     /// If [every way of waiting fails](crate#the-one-abort).
     pub fn run(&mut self, stream: &Stream, plan: StagingPlan<'_>) -> Result<()> {
-        self.run_naming(stream, plan, Error::in_piece)
+        self.run_plan(stream, plan, None, &Error::in_piece)
     }
 
-    /// Like [`run`](Self::run), but `name` says in an error which piece it concerns.
-    pub(crate) fn run_naming(
+    /// Checks the whole plan and then moves it. `caller` handles a reader or a writer.
+    pub(crate) fn run_plan(
         &mut self,
         stream: &Stream,
-        plan: StagingPlan<'_>,
-        name: impl FnOnce(Error, usize) -> Error,
-    ) -> Result<()> {
-        let outcome = self.0.run(stream, plan, None);
-        outcome.map_err(|RangeError { index, error }| match index {
-            Some(index) => name(error, index),
-            None => error,
-        })
-    }
-
-    /// Runs a plan of one piece, which an error therefore need not name.
-    fn run_single(
-        &mut self,
-        stream: &Stream,
-        plan: StagingPlan<'_>,
+        mut plan: StagingPlan<'_>,
         caller: Option<&mut Handler<'_>>,
+        name: Name<'_>,
     ) -> Result<()> {
-        let outcome = self.0.run(stream, plan, caller);
-        outcome.map_err(|failure| failure.error)
+        let submission = self.begin(stream)?;
+        let routes = &plan.routes(&submission, name)?;
+        let (current, stream) = (&submission.current, &*stream.raw);
+        if !routes.fills.is_empty() {
+            // SAFETY: the plan holds the memory, and `finish` waits for any fill that has started.
+            let filled = routes.fills.iter().try_for_each(|(span, value)| unsafe {
+                current.enqueue_fill(stream, span.address, span.bytes, value)
+            });
+            filled.and(stream.finish(current))?;
+        }
+        let count = &progress::counter(self.observer.as_ref(), routes.bytes);
+        let jobs = Jobs {
+            stream,
+            routes,
+            count,
+            failure: Mutex::new(None),
+        };
+        // SAFETY: the plan holds the ends until this function returns.
+        unsafe { self.ring.run(jobs, caller, name) }
     }
 
-    /// Leaves a copy of a slice to the driver if that is as fast as staging, and says if it has.
-    #[allow(unsafe_code)]
-    fn copy_directly(
+    fn begin<'a>(&self, stream: &'a Stream) -> Result<Submission<'a>> {
+        (self.ring.device).check_usable_with(stream.device(), "the stager")?;
+        stream.begin()
+    }
+
+    /// Stages a copy of a slice, or leaves it to the driver if that is as fast.
+    fn copy_slice(
         &mut self,
         stream: &Stream,
-        source: &impl Endpoint,
-        dest: &mut impl Endpoint,
-    ) -> Result<bool> {
-        let submission = self.0.begin(stream)?;
-        let copy = submission.plan(source, dest)?;
-        let flags = |offset| submission.current.pinned_flags(copy.host as usize + offset);
-        let is_small = copy.bytes <= self.0.direct_up_to;
-        if !is_small && (flags(0)?.is_none() || flags(copy.bytes - 1)?.is_none()) {
-            return Ok(false);
-        }
-        // SAFETY: both ends are borrowed until we return.
-        match unsafe { submission.run(copy) } {
-            Ok(()) => {
-                // The callback may register the slice, and the end of that waits for the submission.
-                drop(submission);
-                progress::counter(self.0.observer.as_ref(), copy.bytes)(copy.bytes);
-                Ok(true)
+        source: impl Locate,
+        mut dest: impl Locate,
+        direction: Direction,
+    ) -> Result<()> {
+        let submission = self.begin(stream)?;
+        let (from, to) = (source.locate(&submission)?, dest.locate_mut(&submission)?);
+        from.check_fits(&to)?;
+        let (host, bytes) = (
+            direction.host_end(&from, &to).span().address as usize,
+            to.bytes(),
+        );
+        let is_pinned = |at| (submission.current.pinned_flags(at)).map(|flags| flags.is_some());
+        let is_small =
+            bytes <= self.ring.limits.direct_up_to && from.is_one_range() && to.is_one_range();
+        if is_small || (bytes > 0 && is_pinned(host)? && is_pinned(host + bytes - 1)?) {
+            // SAFETY: both ends and the access outlive `finish`, which returns when the copy has ended.
+            let enqueued = unsafe { submission.enqueue(direction, &from, &to) };
+            match enqueued.and_then(|_access| stream.raw.finish(&submission.current)) {
+                Ok(()) => {
+                    progress::counter(self.observer.as_ref(), bytes)(bytes);
+                    return Ok(());
+                }
+                // CUDA gives this status for a range that crosses the edge of a registration.
+                // Staging reads such a range with the CPU, so it still works.
+                Err(error) if error.code() == Some(INVALID_VALUE) => {}
+                Err(error) if error.call().is_none() => return Err(error),
+                Err(error) => return Err(error.at(0, bytes)),
             }
-            // CUDA gives this status for a range that crosses the edge of a registration. Staging
-            // reads such a range with the CPU, so it still works.
-            Err(error) if error.code() == Some(INVALID_VALUE) => Ok(false),
-            Err(error) => Err(error.at(0, copy.bytes)),
         }
+        drop((from, to, submission));
+        let mut plan = StagingPlan::new();
+        plan.add(source, dest, direction);
+        self.run_plan(stream, plan, None, UNNAMED)
     }
 }
 
 impl fmt::Debug for Stager {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Stager")
-            .field("device", &self.0.device.index())
-            .field("threads", &self.0.threads)
-            .field("ring_bytes", &self.0.ring_bytes)
+            .field("device", &self.ring.device.index())
+            .field("threads", &self.ring.limits.threads)
+            .field("ring_bytes", &self.ring.limits.ring_bytes)
             .finish_non_exhaustive()
     }
 }

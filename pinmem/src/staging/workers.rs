@@ -1,12 +1,37 @@
-//! Starts a stager's worker threads when they are first needed, and ends them.
+//! Lets workers help with the caller's job, in such a way that the caller never needs them.
+//!
+//! On a busy host a thread that is woken may get no core for milliseconds, and one that spins may
+//! lose its core for as long. So a worker is inside the job only while it has a task there. It
+//! wakes, spins and sleeps out here, where the end of the job does not wait for it.
+#![allow(unsafe_code)]
 
-use std::mem;
-use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+use std::{hint, mem, thread};
 
-use super::dispatch::Dispatcher;
 use crate::os::{fork, signals};
+use crate::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use crate::sync::{Condvar, Mutex, RwLock, lock};
 
+/// How long an idle thread spins before it sleeps. A PCIe 5 link takes about 100 µs for a payload of
+/// 4 MiB, and waking a thread takes nearly as long, so a thread outwaits two payloads.
+pub(super) const SPIN: Duration = Duration::from_micros(200);
+
+/// After this much of its spin, a worker offers its core to any thread that waits for it. On an
+/// H200 host, keeping the core throughout slowed transfers beside busy threads, and offering it from
+/// the start slowed uploads when there were none.
+const SPIN_WITHOUT_YIELDING: Duration = Duration::from_micros(20);
+
+/// How many workers one thread wakes at a time. On 16 cores, 4 and 16 were equally fast.
+const FAN_OUT: usize = 4;
+
+/// Does the tasks of a job that are ready, and returns when there are none.
+type Help<'a> = &'a (dyn Fn() + Sync);
+
+/// A stager's worker threads, which start when they are first needed.
 #[derive(Default)]
 pub(super) struct Workers {
     dispatcher: Arc<Dispatcher>,
@@ -37,5 +62,201 @@ impl Drop for Workers {
         }
         self.dispatcher.shut_down();
         threads.into_iter().for_each(|thread| _ = thread.join());
+    }
+}
+
+/// Offers one job at a time to the worker threads, and wakes as many as it has tasks for.
+#[derive(Default)]
+pub(super) struct Dispatcher {
+    /// A worker holds the read lock while it helps, so taking the job away waits for just those.
+    job: RwLock<Option<Help<'static>>>,
+    /// How many workers the job can use. With no job, none.
+    wanted: AtomicUsize,
+    /// Counts the requests for help. Workers that spin watch it.
+    requests: AtomicUsize,
+    counts: Mutex<WorkerCounts>,
+    wake_up: Condvar,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+#[derive(Default)]
+struct WorkerCounts {
+    /// Workers that are helping or spinning.
+    awake: usize,
+    /// Workers that have been told to wake and have not yet run.
+    waking: usize,
+    shutting_down: bool,
+}
+
+impl Dispatcher {
+    /// Runs `lead` here, while up to `workers` others call `help`. Any number of them may come, or
+    /// none, so `lead` must be able to do the whole job. A panic is passed on once all have left.
+    pub fn run(&self, workers: usize, help: Help<'_>, lead: impl FnOnce()) {
+        // SAFETY: only the lifetime changes. Workers use the job only under the read lock, and this
+        // function does not end, even by a panic, until it has taken the job away again.
+        self.set_job(Some(unsafe {
+            mem::transmute::<Help<'_>, Help<'static>>(help)
+        }));
+        let led = catch_unwind(AssertUnwindSafe(|| {
+            self.wanted.store(workers, Relaxed);
+            self.request_help();
+            lead();
+        }));
+        self.wanted.store(0, Relaxed);
+        self.set_job(None);
+        let helped = lock(&self.panic).take();
+        if let Some(panic) = led.err().or(helped) {
+            resume_unwind(panic);
+        }
+    }
+
+    /// Says that the job has tasks to spare.
+    pub fn request_help(&self) {
+        self.requests.fetch_add(1, Relaxed);
+        self.wake_more();
+    }
+
+    /// The body of a worker thread, until [`shut_down`](Self::shut_down).
+    pub fn run_worker(&self) {
+        while self.sleep() {
+            loop {
+                let seen = self.requests.load(Relaxed);
+                self.help();
+                let is_over = || self.wanted.load(Relaxed) == 0;
+                let is_requested = || self.requests.load(Relaxed) != seen;
+                spin_for_request(|| is_over() || is_requested());
+                if is_over() || !is_requested() {
+                    break;
+                }
+            }
+            lock(&self.counts).awake -= 1;
+        }
+    }
+
+    pub fn shut_down(&self) {
+        lock(&self.counts).shutting_down = true;
+        self.wake_up.notify_all();
+    }
+
+    /// Replaces the job, once no worker is inside the old one.
+    fn set_job(&self, job: Option<Help<'static>>) {
+        // The last workers are about to leave, and to sleep for that could cost us our core.
+        spin_until(SPIN, || self.job.try_write().is_ok());
+        *self.job.write().unwrap_or_else(PoisonError::into_inner) = job;
+    }
+
+    fn help(&self) {
+        if let Ok(job) = self.job.try_read()
+            && let Some(help) = *job
+            && let Err(panic) = catch_unwind(AssertUnwindSafe(help))
+        {
+            lock(&self.panic).get_or_insert(panic);
+        }
+    }
+
+    /// Each wake costs its sender a system call, so those who find work share in waking the rest.
+    /// That also suits a busy host: where the first few get no core, no more are woken.
+    fn wake_more(&self) {
+        // Whoever has the lock may have lost its core, and there will be other requests.
+        let Ok(mut counts) = self.counts.try_lock() else {
+            return;
+        };
+        let most = (FAN_OUT * (1 + counts.awake)).min(self.wanted.load(Relaxed));
+        let more = most
+            .saturating_sub(counts.awake + counts.waking)
+            .min(FAN_OUT);
+        counts.waking += more;
+        drop(counts);
+        (0..more).for_each(|_| self.wake_up.notify_one());
+    }
+
+    /// Returns whether the worker is wanted, rather than told to end.
+    fn sleep(&self) -> bool {
+        let mut counts = lock(&self.counts);
+        while counts.waking == 0 && !counts.shutting_down {
+            let woken = self.wake_up.wait(counts);
+            counts = woken.unwrap_or_else(PoisonError::into_inner);
+        }
+        if !counts.shutting_down {
+            counts.waking -= 1;
+            counts.awake += 1;
+        }
+        !counts.shutting_down
+    }
+}
+
+/// Spins for [`SPIN`] at most, and yields the core during the later part of that.
+fn spin_for_request(is_requested: impl Fn() -> bool) {
+    spin_until(SPIN_WITHOUT_YIELDING, &is_requested);
+    spin_until(SPIN - SPIN_WITHOUT_YIELDING, || {
+        is_requested() || {
+            thread::yield_now();
+            false
+        }
+    });
+}
+
+/// Spins until `condition` holds, or for `limit`. A model check must not depend on the clock, so
+/// there it never spins.
+pub(super) fn spin_until(limit: Duration, condition: impl Fn() -> bool) {
+    let began = Instant::now();
+    while !cfg!(pinmem_shuttle) && !condition() && began.elapsed() < limit {
+        // Reading the clock is slow, so several pauses go between two readings.
+        (0..16).for_each(|_| hint::spin_loop());
+    }
+}
+
+#[cfg(all(test, not(pinmem_shuttle)))]
+mod tests {
+    use std::sync::Barrier;
+    use std::sync::atomic::AtomicBool;
+
+    use super::*;
+
+    #[test]
+    fn only_the_first_few_are_woken_where_none_arrives() {
+        let dispatcher = Dispatcher::default();
+        for _ in 0..3 {
+            let lead = || (0..100).for_each(|_| dispatcher.request_help());
+            dispatcher.run(15, &|| unreachable!("there are no threads"), lead);
+            assert_eq!(lock(&dispatcher.counts).waking, FAN_OUT);
+        }
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_after_every_job_is_over() {
+        let dispatcher = Dispatcher::default();
+        let outcomes = thread::scope(|scope| {
+            (0..2).for_each(|_| _ = scope.spawn(|| dispatcher.run_worker()));
+            let outcomes = [0, 1, 2].map(|panicking| {
+                let done = [(); 3].map(|()| AtomicBool::new(false));
+                let (tickets, all_inside) = (AtomicUsize::new(1), Barrier::new(3));
+                let work = |index: usize| {
+                    all_inside.wait();
+                    assert!(index != panicking);
+                    thread::sleep(Duration::from_millis(5));
+                    done[index].store(true, Relaxed);
+                };
+                let help = || {
+                    if let index @ ..3 = tickets.fetch_add(1, Relaxed) {
+                        work(index);
+                    }
+                };
+                let lead = || {
+                    while tickets.load(Relaxed) < 3 {
+                        dispatcher.request_help();
+                        thread::yield_now();
+                    }
+                    work(0);
+                };
+                let outcome = catch_unwind(AssertUnwindSafe(|| dispatcher.run(2, &help, lead)));
+                (outcome.is_err(), done.map(AtomicBool::into_inner))
+            });
+            dispatcher.shut_down();
+            outcomes
+        });
+        for (panicking, outcome) in outcomes.into_iter().enumerate() {
+            assert_eq!(outcome, (true, [0, 1, 2].map(|index| index != panicking)));
+        }
     }
 }

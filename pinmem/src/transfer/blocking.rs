@@ -78,7 +78,7 @@ impl Stream {
     fn copy_now(&self, source: impl Endpoint, mut dest: impl Endpoint) -> Result<()> {
         let submission = self.begin()?;
         // SAFETY: both endpoints outlive `finish`, which returns only when the copy has ended.
-        unsafe { submission.copy(&source, &mut dest) }?;
+        let _access = unsafe { submission.copy(&source, &mut dest) }?;
         self.raw.finish(&submission.current)
     }
 

@@ -5,9 +5,10 @@ use std::marker::PhantomData;
 use std::{fmt, ptr};
 
 use super::Endpoint;
+use super::endpoint::assert_one_range;
 use super::endpoint::sealed::{After, Sealed, Side, Submission};
 use crate::error::Result;
-use crate::memory::shared::AccessKind;
+use crate::memory::shared::{AccessKind, REGISTRY};
 
 /// One [`Endpoint`], a tuple of up to eight, or a `Vec` of any number. This trait is sealed.
 ///
@@ -49,24 +50,25 @@ pub trait Buffers: Sealed + Sized {
         Self: 'static;
 }
 
+impl<E: Endpoint> Sealed for E {}
 impl<E: Endpoint> Buffers for E {
     type Output = E::Ready;
     type Args = KernelArg<E::Item>;
     const ANY_OWNS: bool = E::OWNS;
 
     fn args(&mut self, submission: &Submission<'_>) -> Result<Self::Args> {
-        let span = self.locate_mut(submission)?;
-        let bytes = span.len * size_of::<E::Item>();
-        submission.announce(span, bytes, AccessKind::Loan)?;
-        let address = match E::Side::HOST {
-            true => submission
-                .current
-                .mapped_range(span.address as usize, bytes)?,
-            false => span.address,
+        const { assert_one_range::<E>() };
+        let layout = self.locate_mut(submission)?;
+        let loan = REGISTRY.access(layout.buffers(), AccessKind::Loan)?;
+        submission.loans.borrow_mut().extend(loan);
+        let span = layout.span();
+        let address = match E::Side::GPU {
+            true => span.address,
+            false => (submission.current).mapped_range(span.address as usize, span.bytes)?,
         };
         Ok(KernelArg {
             address,
-            len: span.len,
+            len: layout.len,
             element: PhantomData,
         })
     }

@@ -2,12 +2,6 @@
 
 use bytemuck::Pod;
 
-use super::{Event, Stream};
-use crate::api::Current;
-#[cfg(feature = "batch")]
-use crate::batch::Layout;
-use crate::error::Result;
-
 /// Public in name only: nothing outside the crate can name or make these, which seals the traits
 /// and keeps their hidden methods from being called.
 #[allow(missing_debug_implementations)]
@@ -15,17 +9,32 @@ pub(crate) mod sealed {
     use std::any::Any;
     use std::cell::{Cell, RefCell};
 
-    use super::{Current, Event, Stream};
-    pub(crate) use crate::memory::Span;
+    use crate::api::Current;
+    use crate::error::Result;
+    use crate::memory::Layout;
     use crate::memory::shared::SliceAccess;
+    use crate::transfer::{Event, Stream};
+
+    /// Says where an endpoint's bytes are. It seals `Endpoint`, and serves alone where the type
+    /// must be erased.
+    pub trait Locate {
+        /// Checks that the stream may read the bytes, orders it after earlier work on them, and
+        /// says where they are. The place stays valid, wherever `self` moves, until it drops.
+        fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>>;
+
+        /// The same, for work that may write if the endpoint's `Access` allows.
+        fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+            self.locate(submission)
+        }
+    }
 
     pub trait Sealed {}
 
     /// Work that is being enqueued on a stream.
     pub struct Submission<'a> {
         pub(crate) stream: &'a Stream,
-        /// The plain shared slices that it uses, which someone may have registered for a while.
-        pub(crate) uses: RefCell<Vec<SliceAccess<'static>>>,
+        /// The plain shared slices that it lends, which someone may have registered for a while.
+        pub(crate) loans: RefCell<Vec<SliceAccess<'static>>>,
         /// The address of the event that it last waited for. Thousands of buffers can share one.
         pub(crate) last_awaited: Cell<usize>,
         pub(crate) current: Current<'a>,
@@ -38,8 +47,9 @@ pub(crate) mod sealed {
         pub(crate) held: Vec<Box<dyn Any>>,
     }
 
+    /// Where an endpoint's bytes live, as a type.
     pub trait Side {
-        const HOST: bool;
+        const GPU: bool = false;
     }
 
     pub enum Host {}
@@ -48,22 +58,18 @@ pub(crate) mod sealed {
     #[cfg(feature = "arena")]
     pub enum InPlace {}
 
-    impl Side for Host {
-        const HOST: bool = true;
-    }
+    impl Side for Host {}
     impl Side for Gpu {
-        const HOST: bool = false;
+        const GPU: bool = true;
     }
     #[cfg(feature = "arena")]
-    impl Side for InPlace {
-        const HOST: bool = true;
-    }
+    impl Side for InPlace {}
 
     pub enum ReadOnly {}
     pub enum Writable {}
 }
 
-use sealed::{After, Gpu, Host, Sealed, Side, Span, Submission, Writable};
+use sealed::{After, Gpu, Host, Locate, Side, Submission, Writable};
 
 /// Memory that a copy or a kernel can use. This trait is sealed.
 ///
@@ -98,7 +104,7 @@ use sealed::{After, Gpu, Host, Sealed, Side, Span, Submission, Writable};
     message = "`{Self}` cannot be an end of a copy or be lent to a kernel",
     note = "pin a `Vec` with `Registered::new`, or move it through a `Stager`"
 )]
-pub trait Endpoint: Sealed + Sized {
+pub trait Endpoint: Locate + Sized {
     /// The type of the elements.
     type Item: Pod;
 
@@ -116,35 +122,9 @@ pub trait Endpoint: Sealed + Sized {
     #[doc(hidden)]
     const OWNS: bool = std::mem::needs_drop::<Self::Ready>();
 
-    /// Checks that the stream may read the memory, orders it after earlier work on the memory,
-    /// and says where that is. The place stays valid, wherever `self` moves, until it drops.
+    /// False for `Pieces` and `Rows`, and whatever wraps them.
     #[doc(hidden)]
-    fn locate(&self, submission: &Submission<'_>) -> Result<Span>;
-
-    /// The same, for work that may write if `Access` allows.
-    #[doc(hidden)]
-    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Span> {
-        self.locate(submission)
-    }
-
-    /// Whether it is many ranges, which `locate` refuses and `layout` describes.
-    #[doc(hidden)]
-    #[cfg(feature = "batch")]
-    const IN_PIECES: bool = false;
-
-    /// Like `locate`, for a copy of which either end is in pieces.
-    #[doc(hidden)]
-    #[cfg(feature = "batch")]
-    fn layout(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
-        self.locate(submission).map(Layout::whole)
-    }
-
-    /// Like `locate_mut`, likewise.
-    #[doc(hidden)]
-    #[cfg(feature = "batch")]
-    fn layout_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
-        self.locate_mut(submission).map(Layout::whole)
-    }
+    const ONE_RANGE: bool = true;
 
     /// Unwraps a `Part` or a `Transfer`. The work of `submission` must by now be enqueued, and
     /// whatever waits for that work must take the result.
@@ -156,6 +136,16 @@ pub trait Endpoint: Sealed + Sized {
     fn keep_until(&mut self, _: &After<'_>) -> bool {
         false
     }
+}
+
+/// Stops the build if `E` is `Pieces` or `Rows`. A bound would say so sooner, but generic code that
+/// narrows or lends any endpoint would then have to repeat it.
+pub(super) const fn assert_one_range<E: Endpoint>() {
+    assert!(
+        E::ONE_RANGE,
+        "`Pieces` and `Rows` are not one range, so they cannot be lent, narrowed or nested; to lend \
+         many buffers pass a `Vec` of them, and narrow buffers before making pieces of them"
+    );
 }
 
 macro_rules! roles {
@@ -183,17 +173,23 @@ roles! {
     DeviceDest, "`{Self}` is not device memory that an upload can write": Side = Gpu, Access = Writable;
 }
 
-/// The part of an [`Endpoint`] implementation for a type that is handed back as it is.
-macro_rules! endpoint_types {
-    ($item:ty, $side:ty, $access:ty) => {
-        type Item = $item;
-        type Ready = Self;
-        type Side = $side;
-        type Access = $access;
+/// Implements [`Endpoint`] for a type that is handed back as it is, given its generic parameters,
+/// then its item, side and access, and then any items that differ from the defaults.
+macro_rules! endpoint {
+    ($(#[$doc:meta])* [$($generics:tt)*] $type:ty: $item:ty, $side:ty, $access:ty $(, { $($more:tt)* })?) => {
+        $(#[$doc])*
+        impl<$($generics)*> $crate::transfer::Endpoint for $type {
+            type Item = $item;
+            type Ready = Self;
+            type Side = $side;
+            type Access = $access;
 
-        fn into_ready(self, _: &$crate::transfer::endpoint::sealed::Submission<'_>) -> Self {
-            self
+            fn into_ready(self, _: &$crate::transfer::endpoint::sealed::Submission<'_>) -> Self {
+                self
+            }
+
+            $($($more)*)?
         }
     };
 }
-pub(crate) use endpoint_types;
+pub(crate) use endpoint;

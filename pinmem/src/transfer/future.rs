@@ -3,18 +3,18 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
-use std::time::Duration;
 use std::{fmt, mem};
 
 use super::watcher::Watcher;
 use super::{Buffers, Event, Transfer};
+use crate::api::Backoff;
 use crate::error::Result;
 use crate::os::fork;
 use crate::sync::{Mutex, lock};
 
 /// Releasing a buffer can wait for the whole GPU, and tasks must not be woken late because of
-/// that. So they have a thread of their own. At this interval it uses a few percent of a core.
-static WAKER: Watcher = Watcher::new("pinmem-wake", Duration::from_micros(200));
+/// that. So they have a thread of their own.
+static WAKER: Watcher = Watcher::new("pinmem-wake", Backoff::TASKS);
 
 /// An [`Event`] being awaited, on any executor. Needs the `async` feature.
 ///

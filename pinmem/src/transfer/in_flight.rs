@@ -2,11 +2,10 @@
 
 use std::{fmt, mem};
 
-use super::endpoint::sealed::{Sealed, Span, Submission};
+use super::endpoint::sealed::{Locate, Submission};
 use super::{Buffers, Endpoint, Event, watcher};
-#[cfg(feature = "batch")]
-use crate::batch::Layout;
 use crate::error::Result;
+use crate::memory::Layout;
 
 /// Buffers that the GPU may still be using. Only [`wait`](Self::wait) gives them back.
 ///
@@ -133,17 +132,6 @@ impl<B> Transfer<B> {
         }
     }
 
-    /// Orders `submission` after this work, and gives it the buffers.
-    fn after(&self, submission: &Submission<'_>) -> Result<&B> {
-        submission.follow(&self.event)?;
-        Ok(self.buffers.as_ref().expect("the transfer is whole"))
-    }
-
-    fn after_mut(&mut self, submission: &Submission<'_>) -> Result<&mut B> {
-        submission.follow(&self.event)?;
-        Ok(self.buffers.as_mut().expect("the transfer is whole"))
-    }
-
     fn into_parts(mut self) -> (B, Event) {
         let buffers = self.buffers.take().expect("the buffers are taken once");
         (buffers, self.event.clone())
@@ -182,33 +170,24 @@ impl<B> Transfer<Vec<B>> {
     }
 }
 
-impl<E> Sealed for Transfer<E> {}
+impl<E: Endpoint> Locate for Transfer<E> {
+    fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        submission.follow(&self.event)?;
+        (self.buffers.as_ref().expect("the transfer is whole")).locate(submission)
+    }
+
+    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        submission.follow(&self.event)?;
+        (self.buffers.as_mut().expect("the transfer is whole")).locate_mut(submission)
+    }
+}
+
 impl<E: Endpoint> Endpoint for Transfer<E> {
     type Item = E::Item;
     type Ready = E::Ready;
     type Side = E::Side;
     type Access = E::Access;
-
-    #[cfg(feature = "batch")]
-    const IN_PIECES: bool = E::IN_PIECES;
-
-    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
-        self.after(submission)?.locate(submission)
-    }
-
-    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Span> {
-        self.after_mut(submission)?.locate_mut(submission)
-    }
-
-    #[cfg(feature = "batch")]
-    fn layout(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
-        self.after(submission)?.layout(submission)
-    }
-
-    #[cfg(feature = "batch")]
-    fn layout_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
-        self.after_mut(submission)?.layout_mut(submission)
-    }
+    const ONE_RANGE: bool = E::ONE_RANGE;
 
     /// The new work was ordered after ours, so its event stands for both.
     fn into_ready(self, submission: &Submission<'_>) -> E::Ready {

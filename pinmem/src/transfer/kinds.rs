@@ -6,102 +6,93 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::Endpoint;
-use super::endpoint::endpoint_types;
-use super::endpoint::sealed::{After, Gpu, Host, ReadOnly, Sealed, Span, Submission, Writable};
-#[cfg(feature = "batch")]
-use crate::batch::Layout;
+use super::endpoint::endpoint;
+use super::endpoint::sealed::{After, Gpu, Host, Locate, ReadOnly, Submission, Writable};
 use crate::error::{Error, Result};
 use crate::memory::{
-    DeviceBuffer, DeviceSlice, DeviceSliceMut, Located, Owner, PinnedBuffer, RawRegistration,
-    Registered, RegisteredReadOnly, WriteCombinedBuffer,
+    DeviceBuffer, DeviceSlice, DeviceSliceMut, Home, Layout, Located, Owner, PinnedBuffer,
+    RawRegistration, Registered, RegisteredReadOnly, WriteCombinedBuffer,
 };
 
-fn pinned(memory: &impl Located, len: usize, submission: &Submission<'_>) -> Result<Span> {
+fn pinned<M>(memory: &M, len: usize, submission: &Submission<'_>) -> Result<Layout<'static>>
+where
+    M: Located + Endpoint,
+{
     let (region, address, _) = memory.place();
     region.check_usable_with(submission.stream.device())?;
-    Ok(Span::new(address as u64, len))
+    Ok(Layout::of::<M::Item>(Home::Host, address as u64, len))
 }
 
-fn exclusive<T>(slice: &mut [T]) -> Span {
-    Span::new(slice.as_mut_ptr().expose_provenance() as u64, slice.len())
+fn exclusive<T>(slice: &mut [T]) -> Layout<'static> {
+    let address = slice.as_mut_ptr().expose_provenance() as u64;
+    Layout::of::<T>(Home::Host, address, slice.len())
 }
 
-impl<T> Sealed for PinnedBuffer<T> {}
-impl<T: Pod> Endpoint for PinnedBuffer<T> {
-    endpoint_types!(T, Host, Writable);
-
-    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
-        pinned(self, self.len(), submission)
-    }
-
+endpoint!([T: Pod] PinnedBuffer<T>: T, Host, Writable, {
     fn keep_until(&mut self, after: &After<'_>) -> bool {
         PinnedBuffer::keep_until(self, &after.event.raw)
     }
-}
-
-impl<T> Sealed for WriteCombinedBuffer<T> {}
-impl<T: Pod> Endpoint for WriteCombinedBuffer<T> {
-    endpoint_types!(T, Host, Writable);
-
-    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+});
+impl<T: Pod> Locate for PinnedBuffer<T> {
+    fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
         pinned(self, self.len(), submission)
     }
 }
 
-impl<O> Sealed for Registered<O> {}
-impl<O: Owner + DerefMut> Endpoint for Registered<O> {
-    endpoint_types!(O::Item, Host, Writable);
-
-    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
-        pinned(self, self.len(), submission)
-    }
-
-    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Span> {
-        self.locate(submission).map(|_| exclusive(self))
-    }
-}
-
-impl<O> Sealed for RegisteredReadOnly<O> {}
-impl<O: Owner> Endpoint for RegisteredReadOnly<O> {
-    endpoint_types!(O::Item, Host, ReadOnly);
-
-    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+endpoint!([T: Pod] WriteCombinedBuffer<T>: T, Host, Writable);
+impl<T: Pod> Locate for WriteCombinedBuffer<T> {
+    fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
         pinned(self, self.len(), submission)
     }
 }
 
-impl Sealed for RawRegistration {}
-impl Endpoint for RawRegistration {
-    endpoint_types!(u8, Host, Writable);
+endpoint!([O: Owner + DerefMut] Registered<O>: O::Item, Host, Writable);
+impl<O: Owner + DerefMut> Locate for Registered<O> {
+    fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        pinned(self, self.len(), submission)
+    }
 
-    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        self.locate(submission)?;
+        Ok(exclusive(self))
+    }
+}
+
+endpoint!([O: Owner] RegisteredReadOnly<O>: O::Item, Host, ReadOnly);
+impl<O: Owner> Locate for RegisteredReadOnly<O> {
+    fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        pinned(self, self.len(), submission)
+    }
+}
+
+endpoint!([] RawRegistration: u8, Host, Writable);
+impl Locate for RawRegistration {
+    fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
         pinned(self, self.place().2, submission)
     }
 
-    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Span> {
+    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
         if self.read_only {
             return Err(Error::invalid(
                 "the range was registered as read-only, so it cannot be written; \
                  to lend it, pass it by `&` or in an `Arc`",
             ));
         }
-        self.locate(submission)
+        Self::locate(self, submission)
     }
 }
 
 macro_rules! on_device {
     ($($memory:ty: $access:ty),*) => {$(
-        impl<T> Sealed for $memory {}
-        impl<T: Pod> Endpoint for $memory {
-            endpoint_types!(T, Gpu, $access);
-
-            fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+        endpoint!([T: Pod] $memory: T, Gpu, $access);
+        impl<T: Pod> Locate for $memory {
+            fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
                 self.view().device().check_usable_with(submission.stream.device(), "the device buffer")?;
                 #[cfg(feature = "device-pool")]
                 if let Some(memory) = self.view().pooled() {
                     memory.order_before(&submission.stream.raw, &submission.current)?;
                 }
-                Ok(self.view().span())
+                Ok(self.view().layout())
             }
         }
     )*};
@@ -112,24 +103,20 @@ on_device!(DeviceBuffer<T>: Writable, DeviceSlice<'_, T>: ReadOnly, DeviceSliceM
 /// Plain containers count only behind a reference: an array would move with the transfer.
 macro_rules! plain {
     ($($(const $len:ident,)? $memory:ty;)*) => {$(
-        impl<T $(, const $len: usize)?> Sealed for &$memory {}
-        impl<T: Pod $(, const $len: usize)?> Endpoint for &$memory {
-            endpoint_types!(T, Host, ReadOnly);
-
-            fn locate(&self, _: &Submission<'_>) -> Result<Span> {
-                Ok(Span::of_shared(&self[..]))
+        endpoint!([T: Pod $(, const $len: usize)?] &$memory: T, Host, ReadOnly);
+        impl<T: Pod $(, const $len: usize)?> Locate for &$memory {
+            fn locate(&self, _: &Submission<'_>) -> Result<Layout<'_>> {
+                Ok(Layout::of_shared(&self[..]))
             }
         }
 
-        impl<T $(, const $len: usize)?> Sealed for &mut $memory {}
-        impl<T: Pod $(, const $len: usize)?> Endpoint for &mut $memory {
-            endpoint_types!(T, Host, Writable);
-
-            fn locate(&self, _: &Submission<'_>) -> Result<Span> {
-                Ok(Span::of_shared(&self[..]))
+        endpoint!([T: Pod $(, const $len: usize)?] &mut $memory: T, Host, Writable);
+        impl<T: Pod $(, const $len: usize)?> Locate for &mut $memory {
+            fn locate(&self, _: &Submission<'_>) -> Result<Layout<'_>> {
+                Ok(Layout::of_shared(&self[..]))
             }
 
-            fn locate_mut(&mut self, _: &Submission<'_>) -> Result<Span> {
+            fn locate_mut(&mut self, _: &Submission<'_>) -> Result<Layout<'_>> {
                 Ok(exclusive(&mut self[..]))
             }
         }
@@ -138,61 +125,31 @@ macro_rules! plain {
 
 plain! { [T]; Vec<T>; Box<[T]>; const N, [T; N]; }
 
-macro_rules! shared_pointer {
-    ($($pointer:ty { $($more:tt)* })*) => {$(
-        impl<E: Endpoint> Sealed for $pointer {}
-        impl<E: Endpoint> Endpoint for $pointer {
-            endpoint_types!(E::Item, E::Side, ReadOnly);
-
-            fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
+macro_rules! pointer {
+    ($($pointer:ty: $access:ty, $locate_mut:ident { $($more:tt)* })*) => {$(
+        endpoint!([E: Endpoint] $pointer: E::Item, E::Side, $access, {
+            const ONE_RANGE: bool = E::ONE_RANGE;
+            $($more)*
+        });
+        impl<E: Endpoint> Locate for $pointer {
+            fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
                 E::locate(self, submission)
             }
 
-            $($more)*
-
-            #[cfg(feature = "batch")]
-            const IN_PIECES: bool = E::IN_PIECES;
-
-            #[cfg(feature = "batch")]
-            fn layout(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
-                E::layout(self, submission)
+            fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+                E::$locate_mut(self, submission)
             }
         }
     )*};
 }
 
-shared_pointer! {
-    &E {}
-    Arc<E> {
+pointer! {
+    &mut E: E::Access, locate_mut {}
+    &E: ReadOnly, locate {}
+    Arc<E>: ReadOnly, locate {
         /// While another clone exists ours must too, or `Arc::get_mut` on that one would succeed.
         fn keep_until(&mut self, after: &After<'_>) -> bool {
             Arc::get_mut(self).is_some_and(|only| only.keep_until(after))
         }
-    }
-}
-
-impl<E: Endpoint> Sealed for &mut E {}
-impl<E: Endpoint> Endpoint for &mut E {
-    endpoint_types!(E::Item, E::Side, E::Access);
-
-    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
-        E::locate(self, submission)
-    }
-
-    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Span> {
-        E::locate_mut(self, submission)
-    }
-
-    #[cfg(feature = "batch")]
-    const IN_PIECES: bool = E::IN_PIECES;
-
-    #[cfg(feature = "batch")]
-    fn layout(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
-        E::layout(self, submission)
-    }
-
-    #[cfg(feature = "batch")]
-    fn layout_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
-        E::layout_mut(self, submission)
     }
 }

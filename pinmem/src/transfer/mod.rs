@@ -5,7 +5,7 @@ mod buffers;
 #[cfg(feature = "device-pool")]
 mod device_pool;
 pub(crate) mod endpoint;
-pub(crate) mod enqueue;
+mod enqueue;
 mod event;
 #[cfg(feature = "async")]
 mod future;

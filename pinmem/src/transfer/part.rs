@@ -7,8 +7,10 @@ use std::ops::{Bound, RangeBounds};
 use bytemuck::Pod;
 
 use super::Endpoint;
-use super::endpoint::sealed::{Sealed, Span, Submission};
+use super::endpoint::assert_one_range;
+use super::endpoint::sealed::{Locate, Submission};
 use crate::error::{Error, Result};
+use crate::memory::{Layout, Span};
 use crate::size::resolve;
 
 /// Narrows a copy or a loan to a range of elements. The transfer holds the whole buffer, and hands
@@ -36,6 +38,7 @@ pub struct Part<E: Endpoint, T = <E as Endpoint>::Item> {
 impl<E: Endpoint> Part<E> {
     /// The elements of `whole` in `range`.
     pub fn new(whole: E, range: impl RangeBounds<usize>) -> Self {
+        const { assert_one_range::<E>() };
         let range = (range.start_bound().cloned(), range.end_bound().cloned());
         Self {
             whole,
@@ -73,8 +76,8 @@ impl<E: Endpoint, T> Part<E, T> {
         self.whole
     }
 
-    fn narrow(&self, whole: Span) -> Result<Span> {
-        let range = resolve(self.range, whole.len)?;
+    fn narrow(range: impl RangeBounds<usize>, whole: Layout<'_>) -> Result<Layout<'_>> {
+        let range = resolve(range, whole.len)?;
         let (from, to) = (size_of::<E::Item>(), size_of::<T>());
         let bytes = range.len() * from;
         let len = match bytes.checked_rem(to) {
@@ -87,30 +90,26 @@ impl<E: Endpoint, T> Part<E, T> {
                 )));
             }
         };
-        let address = whole.address + (range.start * from) as u64;
-        Ok(Span {
-            address,
-            len,
-            ..whole
-        })
+        let Span { home, address, .. } = whole.span().part(range.start * from, bytes);
+        Ok(Layout::range(home, address, len, to))
     }
 }
 
-impl<E: Endpoint, T> Sealed for Part<E, T> {}
+impl<E: Endpoint, T> Locate for Part<E, T> {
+    fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        Self::narrow(self.range, self.whole.locate(submission)?)
+    }
+
+    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        Self::narrow(self.range, self.whole.locate_mut(submission)?)
+    }
+}
+
 impl<E: Endpoint, T: Pod> Endpoint for Part<E, T> {
     type Item = T;
     type Ready = E::Ready;
     type Side = E::Side;
     type Access = E::Access;
-
-    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
-        self.narrow(self.whole.locate(submission)?)
-    }
-
-    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Span> {
-        let whole = self.whole.locate_mut(submission)?;
-        self.narrow(whole)
-    }
 
     fn into_ready(self, submission: &Submission<'_>) -> E::Ready {
         self.whole.into_ready(submission)

@@ -2,21 +2,20 @@
 
 use std::ops::Range;
 
-use super::endpoint::sealed::{Sealed, Span, Submission};
+use super::endpoint::assert_one_range;
+use super::endpoint::sealed::{Locate, Submission};
 use super::{DeviceDest, Endpoint};
-use crate::batch::{Layout, Selection, Shape};
 use crate::error::{Error, Result};
+use crate::memory::Layout;
+use crate::memory::selection::{MOST_PIECES, Selection, Shape};
 use crate::size::try_collect;
-
-/// A list of more would take over 32 GB, so such a count is a mistake, like `0..n` after `n` wrapped.
-const MOST_PIECES: usize = u32::MAX as usize;
 
 /// Many pieces as one end of a copy, which moves them all in one call and with one completion.
 /// Needs the `batch` feature.
 ///
 /// The pieces stand for their elements laid end to end. The other end can be `Pieces` too, cut in
 /// the same way or another, or an ordinary buffer: that gathers or scatters. Every way to copy
-/// takes them, and a transfer hands the buffers back as a `Vec`.
+/// takes them, a stager too, and a transfer hands the buffers back as a `Vec`.
 ///
 /// ```
 /// # cuda_sim::restart_on_simulator();
@@ -39,7 +38,7 @@ const MOST_PIECES: usize = u32::MAX as usize;
 /// destination overlap: the kind is [`InvalidInput`](crate::ErrorKind::InvalidInput), and
 /// [`Error::piece`] gives the index. So is a list of 2³² pieces or more, which is not collected.
 /// After a failure of CUDA's, nothing is in flight but some pieces may have been written.
-/// `Pieces` cannot be lent, staged or narrowed by a [`Part`](crate::Part).
+/// Lending `Pieces`, nesting them or narrowing them by a [`Part`](crate::Part) does not compile.
 #[derive(Debug)]
 #[must_use]
 #[doc(alias(
@@ -52,8 +51,6 @@ const MOST_PIECES: usize = u32::MAX as usize;
 pub struct Pieces<E> {
     buffers: Vec<E>,
     selection: Selection,
-    /// Whether a list was too long to be collected, which only a copy can report.
-    too_many: bool,
 }
 
 impl<E: Endpoint> Pieces<E> {
@@ -126,20 +123,12 @@ impl<E: Endpoint> Pieces<E> {
     }
 
     fn with_shape(buffers: impl IntoIterator<Item = E>, shape: Option<Shape>) -> Self {
+        const { assert_one_range::<E>() };
         let buffers = list(buffers);
+        let shape = shape.filter(|_| buffers.is_some());
         Self {
-            too_many: buffers.is_none() || shape.is_none(),
             buffers: buffers.unwrap_or_default(),
-            selection: Selection::new(shape.unwrap_or(Shape::Whole)),
-        }
-    }
-
-    fn check_count(&self) -> Result<()> {
-        match self.too_many {
-            true => Err(Error::invalid(format!(
-                "there are more than {MOST_PIECES} pieces; check the count, or make several copies"
-            ))),
-            false => Ok(()),
+            selection: Selection::new(shape.unwrap_or(Shape::TooMany)),
         }
     }
 
@@ -203,10 +192,7 @@ impl<E: Endpoint> Pieces<E> {
 #[derive(Debug)]
 #[must_use]
 #[doc(alias("cuMemcpy2DAsync", "cudaMemcpy2DAsync", "strided", "pitch"))]
-pub struct Rows<E> {
-    buffer: E,
-    selection: Selection,
-}
+pub struct Rows<E>(Pieces<E>);
 
 impl<E: Endpoint> Rows<E> {
     /// As many rows of `width` elements as `buffer` has, starting at its first element and then
@@ -215,30 +201,28 @@ impl<E: Endpoint> Rows<E> {
     ///
     /// A width of zero, or a pitch below the width, is refused when the copy is enqueued.
     pub fn new(buffer: E, width: usize, pitch: usize) -> Self {
-        let selection = Selection::new(Shape::Rows { width, pitch });
-        Self { buffer, selection }
+        let shape = Shape::Rows { width, pitch };
+        Self(Pieces::with_shape([buffer], Some(shape)))
     }
 
     /// For the destination of an upload: sets the padding, which is every element of the buffer
     /// outside the rows, to `value`.
-    pub fn fill(mut self, value: E::Item) -> Self
+    pub fn fill(self, value: E::Item) -> Self
     where
         E: DeviceDest,
     {
-        self.selection.fill = Some(crate::memory::bytes(&[value]).to_vec());
-        self
+        Self(self.0.fill(value))
     }
 
     /// As [`Pieces::copy_engines_only`]. Rows whose other end is one range, or rows of the same
     /// width, use the copy engines anyway.
-    pub fn copy_engines_only(mut self) -> Self {
-        self.selection.copy_engines_only = true;
-        self
+    pub fn copy_engines_only(self) -> Self {
+        Self(self.0.copy_engines_only())
     }
 
     /// The buffer, as after a [`Rejected`](crate::Rejected) transfer.
-    pub fn into_inner(self) -> E {
-        self.buffer
+    pub fn into_inner(mut self) -> E {
+        self.0.buffers.remove(0)
     }
 }
 
@@ -248,52 +232,31 @@ fn list<T>(items: impl IntoIterator<Item = T>) -> Option<Vec<T>> {
     (items.size_hint().0 <= MOST_PIECES).then(|| try_collect(items))?
 }
 
-fn not_one_range() -> Error {
-    Error::invalid(
-        "`Pieces` and `Rows` are not one range, so they can only be an end of a stream's copy; \
-         to lend many buffers pass a `Vec` of them, and narrow buffers before making pieces of them",
-    )
-}
-
-/// Collects where each buffer is. If the buffers are the pieces, a failure names its piece.
-fn layout<'a>(
-    selection: &'a Selection,
-    spans: impl ExactSizeIterator<Item = Result<Span>>,
-) -> Result<Layout<'a>> {
-    let mut buffers = Vec::with_capacity(spans.len());
-    for span in spans {
-        buffers.push(span.map_err(|error| match selection.shape {
-            Shape::Whole => error.in_piece(buffers.len()),
-            _ => error,
-        })?);
+impl<E: Endpoint> Locate for Pieces<E> {
+    fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        if self.selection.fill.is_some() {
+            return Err(Error::invalid("only a destination can have a fill"));
+        }
+        let buffers = self.buffers.iter().map(|it| it.locate(submission));
+        let layout = Layout::select(&self.selection, size_of::<E::Item>(), buffers);
+        layout.map_err(|error| error.note("that is in the source"))
     }
-    Ok(Layout { buffers, selection })
+
+    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        let buffers = self.buffers.iter_mut().map(|it| it.locate_mut(submission));
+        let layout = Layout::select(&self.selection, size_of::<E::Item>(), buffers);
+        let layout = layout.map_err(|error| error.note("that is in the destination"))?;
+        self.selection.check_disjoint().map(|()| layout)
+    }
 }
 
-impl<E> Sealed for Pieces<E> {}
 impl<E: Endpoint> Endpoint for Pieces<E> {
     type Item = E::Item;
     type Ready = Vec<E::Ready>;
     type Side = E::Side;
     type Access = E::Access;
     const OWNS: bool = E::OWNS;
-    const IN_PIECES: bool = true;
-
-    fn locate(&self, _: &Submission<'_>) -> Result<Span> {
-        Err(not_one_range())
-    }
-
-    fn layout(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
-        self.check_count()?;
-        let spans = self.buffers.iter().map(|e| e.locate(submission));
-        layout(&self.selection, spans)
-    }
-
-    fn layout_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
-        self.check_count()?;
-        let spans = self.buffers.iter_mut().map(|e| e.locate_mut(submission));
-        layout(&self.selection, spans)
-    }
+    const ONE_RANGE: bool = false;
 
     fn into_ready(self, submission: &Submission<'_>) -> Self::Ready {
         let ready = |buffer: E| buffer.into_ready(submission);
@@ -301,29 +264,24 @@ impl<E: Endpoint> Endpoint for Pieces<E> {
     }
 }
 
-impl<E> Sealed for Rows<E> {}
+impl<E: Endpoint> Locate for Rows<E> {
+    fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        self.0.locate(submission)
+    }
+
+    fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        self.0.locate_mut(submission)
+    }
+}
+
 impl<E: Endpoint> Endpoint for Rows<E> {
     type Item = E::Item;
     type Ready = E::Ready;
     type Side = E::Side;
     type Access = E::Access;
-    const IN_PIECES: bool = true;
-
-    fn locate(&self, _: &Submission<'_>) -> Result<Span> {
-        Err(not_one_range())
-    }
-
-    fn layout(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
-        let span = self.buffer.locate(submission);
-        layout(&self.selection, [span].into_iter())
-    }
-
-    fn layout_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
-        let span = self.buffer.locate_mut(submission);
-        layout(&self.selection, [span].into_iter())
-    }
+    const ONE_RANGE: bool = false;
 
     fn into_ready(self, submission: &Submission<'_>) -> E::Ready {
-        self.buffer.into_ready(submission)
+        self.into_inner().into_ready(submission)
     }
 }

@@ -13,6 +13,7 @@ use std::{mem, thread};
 
 use super::endpoint::sealed::After;
 use super::{Buffers, Event};
+use crate::api::Backoff;
 use crate::error::Result;
 use crate::os::fork;
 use crate::sync::{Condvar, Mutex, lock};
@@ -21,9 +22,6 @@ use crate::sync::{Condvar, Mutex, lock};
 const SHORTEST_INTERVAL: Duration = Duration::from_micros(20);
 /// The manual promises that an action is at most this late, however many streams there are.
 const LONGEST_INTERVAL: Duration = Duration::from_millis(2);
-/// A poll takes about 1.5 µs. With many streams each is polled less often, so that all of them
-/// together take no more than about a fifth of a core.
-const INTERVAL_PER_STREAM: Duration = Duration::from_micros(8);
 /// How long a thread with nothing to watch lingers. The figure is a choice: a program that detaches
 /// work a few times a second then keeps one thread, and one that has stopped keeps none.
 const IDLE: Duration = Duration::from_millis(500);
@@ -33,8 +31,7 @@ type Action = Box<dyn FnOnce(Result<()>) + Send>;
 /// A thread that runs only while it has events to watch.
 pub(super) struct Watcher {
     name: &'static str,
-    /// How often a stream is polled once its first event has been a long time coming.
-    slowest: Duration,
+    backoff: Backoff,
     /// What the thread has not picked up yet. `None` while there is no thread.
     inbox: Mutex<Option<Vec<(Event, Action)>>>,
     arrived: Condvar,
@@ -50,10 +47,10 @@ struct Queue {
 }
 
 impl Watcher {
-    pub const fn new(name: &'static str, slowest: Duration) -> Self {
+    pub const fn new(name: &'static str, backoff: Backoff) -> Self {
         Self {
             name,
-            slowest,
+            backoff,
             inbox: Mutex::new(None),
             arrived: Condvar::new(),
         }
@@ -94,11 +91,13 @@ impl Watcher {
                 let queue = streams.entry(stream).or_insert_with(|| Queue::new(now));
                 queue.add((order, number), (event, action), now);
             }
-            let crowded = INTERVAL_PER_STREAM * streams.len().min(1000) as u32;
-            let slowest = crowded.clamp(self.slowest, LONGEST_INTERVAL);
+            let (backoff, count) = (self.backoff, streams.len());
+            let interval = |since| {
+                (backoff.pause(now - since, count)).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL)
+            };
             sleep = IDLE;
             streams.retain(|_, queue| {
-                let next_poll = queue.poll_if_due(now, slowest);
+                let next_poll = queue.poll_if_due(now, interval);
                 sleep = next_poll.map_or(sleep, |next| next.min(sleep));
                 next_poll.is_some()
             });
@@ -123,11 +122,12 @@ impl Queue {
     }
 
     /// Runs the actions of the events that are done, and says how long until the next poll, if any
-    /// events are left.
-    fn poll_if_due(&mut self, now: Instant, slowest: Duration) -> Option<Duration> {
-        // An event can be done just after it was polled, so an interval of an eighth of the wait
-        // so far makes its action at most that much late.
-        let interval = |since: Instant| ((now - since) / 8).clamp(SHORTEST_INTERVAL, slowest);
+    /// events are left. `interval` is told since when the first of them has been first.
+    fn poll_if_due(
+        &mut self,
+        now: Instant,
+        interval: impl Fn(Instant) -> Duration,
+    ) -> Option<Duration> {
         // A stream that is half due goes now, so that streams come to share their wake-ups.
         let (full, waited) = (interval(self.since), self.polled.map(|at| now - at));
         if let Some(waited) = waited.filter(|&waited| waited < full / 2) {
@@ -168,7 +168,7 @@ pub(super) fn release_after<B: Buffers + Send + 'static>(event: &Event, buffers:
 
 /// Passes `value` to `release` once `event` is done. If waiting fails, it is leaked.
 pub(super) fn after<T: Send + 'static>(event: &Event, value: T, release: fn(T)) {
-    static RELEASER: Watcher = Watcher::new("pinmem-release", LONGEST_INTERVAL);
+    static RELEASER: Watcher = Watcher::new("pinmem-release", Backoff::RELEASES);
     let action = move |outcome: Result<()>| match outcome {
         Ok(()) => release(value),
         Err(_) => mem::forget(value),

@@ -4,6 +4,9 @@
 //! the memory happens to be pinned. No borrow ties that work to the registration, so work on plain
 //! slices reports here, and the registration waits for it before it ends. Only ranges that overlap
 //! ever wait for each other.
+//!
+//! Most programs never make such a registration. While there is none, work on one slice only notes
+//! it in a *slot*, which threads rarely share. A new registration adopts what it finds in the slots.
 
 #[cfg(all(test, pinmem_shuttle))]
 mod model;
@@ -14,9 +17,11 @@ use std::ops::Range;
 use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
+use super::layout::{Home, Span};
 use crate::api::RawEvent;
 use crate::error::{Error, Result};
 use crate::os::fork;
+use crate::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::sync::{Condvar, Mutex, MutexGuard, ThreadId, current_thread, lock};
 
 /// How long new work holds back for a registration that is waiting for a loan.
@@ -25,6 +30,9 @@ use crate::sync::{Condvar, Mutex, MutexGuard, ThreadId, current_thread, lock};
 /// ever could deadlock. A copy runs no code of the user's, so behind copies there is no limit. The
 /// figure is a choice: a closure that only launches a kernel ends well within it.
 const LONGEST_DEFERRAL: Duration = Duration::from_secs(1);
+
+/// Threads pick a slot by a hash, and one that finds its slot taken goes the long way.
+const SLOTS: usize = if cfg!(pinmem_shuttle) { 2 } else { 64 };
 
 pub(crate) static REGISTRY: Registry = Registry::new();
 
@@ -56,6 +64,20 @@ impl WorkEnd for Arc<RawEvent> {
 pub(crate) struct Registry<E = Arc<RawEvent>> {
     state: Mutex<State<E>>,
     changed: Condvar,
+    /// The number of entries. It is raised before the slots are searched, and read under a slot's lock.
+    registrations: AtomicUsize,
+    slots: [Slot; SLOTS],
+}
+
+/// It has cache lines to itself, so that threads do not slow each other.
+#[repr(align(128))]
+struct Slot(Mutex<Noted>);
+
+enum Noted {
+    Nothing,
+    Access(Range<usize>, ThreadId, AccessKind),
+    /// A registration has listed the access under this id.
+    Adopted(u64),
 }
 
 struct State<E> {
@@ -119,6 +141,19 @@ impl<E> State<E> {
         (self.accesses.values()).any(|held| matches(held) && self.is_draining(&held.ranges))
     }
 
+    fn add(&mut self, ranges: Vec<Range<usize>>, thread: ThreadId, kind: AccessKind) -> u64 {
+        self.last_id += 1;
+        self.accesses.insert(
+            self.last_id,
+            Access {
+                ranges,
+                thread,
+                kind,
+            },
+        );
+        self.last_id
+    }
+
     fn entry(&mut self, id: u64) -> Option<&mut Entry<E>> {
         self.entries.iter_mut().find(|entry| entry.id == id)
     }
@@ -132,17 +167,47 @@ impl<E> Registry<E> {
             last_id: 0,
             sleepers: 0,
         });
-        let changed = Condvar::new();
-        Self { state, changed }
+        Self {
+            state,
+            changed: Condvar::new(),
+            registrations: AtomicUsize::new(0),
+            slots: [const { Slot(Mutex::new(Noted::Nothing)) }; SLOTS],
+        }
     }
 
-    /// Announces work on `ranges`, after any registration there that is ending has ended.
-    pub fn access(
-        &self,
-        ranges: Vec<Range<usize>>,
-        kind: AccessKind,
-    ) -> Result<SliceAccess<'_, E>> {
-        let thread = current_thread().id();
+    /// Announces work on those of `buffers` that are plain shared slices, if any are.
+    #[inline]
+    pub fn access(&self, buffers: &[Span], kind: AccessKind) -> Result<Option<SliceAccess<'_, E>>> {
+        let shared = buffers.iter().filter(|it| it.home == Home::SharedHost);
+        let ranges = shared.map(|span| span.addresses());
+        let Some(first) = ranges.clone().next() else {
+            return Ok(None);
+        };
+        let (registry, thread) = (self, current_thread().id());
+        // Each thread has a stack of its own, so the address of a local tells threads apart.
+        let stack = (&raw const thread).addr() as u64 >> 16;
+        let slot = &self.slots[(stack.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % SLOTS];
+        if buffers.len() == 1
+            && let noted @ Noted::Nothing = &mut *lock(&slot.0)
+            && self.registrations.load(Relaxed) == 0
+        {
+            *noted = Noted::Access(first, thread, kind);
+            return Ok(Some(SliceAccess {
+                registry,
+                slot: Some(slot),
+                id: None,
+            }));
+        }
+        let id = Some(self.list(ranges.collect(), thread, kind)?);
+        Ok(Some(SliceAccess {
+            registry,
+            slot: None,
+            id,
+        }))
+    }
+
+    /// Lists work on `ranges`, after any registration there that is ending has ended.
+    fn list(&self, ranges: Vec<Range<usize>>, thread: ThreadId, kind: AccessKind) -> Result<u64> {
         // A thread that a draining registration waits for must go on, or neither would ever end.
         let defers = |state: &State<E>| {
             state.is_draining(&ranges) && !state.waits_for(|held| held.thread == thread)
@@ -161,23 +226,18 @@ impl<E> Registry<E> {
                  `watch_pinning` cannot wait for it; use the slice once the call has returned",
             ));
         }
-        let mut state = self.wait_while(state, Duration::MAX, closed);
-        state.last_id += 1;
-        let id = state.last_id;
-        state.accesses.insert(
-            id,
-            Access {
-                ranges,
-                thread,
-                kind,
-            },
-        );
-        Ok(SliceAccess { registry: self, id })
+        Ok((self.wait_while(state, Duration::MAX, closed)).add(ranges, thread, kind))
     }
 
     /// Announces that `range` is about to be registered.
     pub fn announce(&self, range: Range<usize>) -> SharedRegistration<'_, E> {
         let id = self.change(|state| {
+            self.registrations.fetch_add(1, Relaxed);
+            for mut noted in self.slots.iter().map(|slot| lock(&slot.0)) {
+                if let Noted::Access(range, thread, kind) = &*noted {
+                    *noted = Noted::Adopted(state.add(vec![range.clone()], *thread, *kind));
+                }
+            }
             state.last_id += 1;
             state.entries.push(Entry {
                 id: state.last_id,
@@ -224,19 +284,36 @@ impl<E> Registry<E> {
 /// Held while work on a plain slice is enqueued, or runs if nobody will [`report`](Self::report).
 pub(crate) struct SliceAccess<'a, E = Arc<RawEvent>> {
     registry: &'a Registry<E>,
-    id: u64,
+    slot: Option<&'a Slot>,
+    id: Option<u64>,
+}
+
+impl<E> SliceAccess<'_, E> {
+    /// Frees its slot, and gives its id if it is listed. If not, no registration began before its
+    /// work was enqueued, so the work relies on none.
+    fn leave_slot(&mut self) -> Option<u64> {
+        if let Some(slot) = self.slot.take().filter(|_| !fork::in_child())
+            && let Noted::Adopted(id) = mem::replace(&mut *lock(&slot.0), Noted::Nothing)
+        {
+            self.id = Some(id);
+        }
+        self.id
+    }
 }
 
 impl<E: WorkEnd> SliceAccess<'_, E> {
     /// Says that the work runs until `end`.
-    pub fn report(self, end: &E) {
+    pub fn report(mut self, end: &E) {
+        let Some(id) = self.leave_slot() else {
+            return;
+        };
         // A registration can last for millions of copies, so finished ones must leave its list.
         // Each report adds one end, polls the two oldest, and removes up to two that an earlier
         // poll saw done. The list can thus shrink faster than it grows, at a fixed cost a report.
         let oldest = self.registry.change(|state| {
             let mut oldest = Vec::new();
             for Entry { range, work, .. } in &mut state.entries {
-                if overlap(range, &state.accesses[&self.id].ranges) {
+                if overlap(range, &state.accesses[&id].ranges) {
                     let done = work.iter().take(2).take_while(|end| end.is_known_done());
                     oldest.extend(work.drain(..done.count()));
                     oldest.extend(work.iter().take(2).cloned());
@@ -251,8 +328,9 @@ impl<E: WorkEnd> SliceAccess<'_, E> {
 
 impl<E> Drop for SliceAccess<'_, E> {
     fn drop(&mut self) {
-        self.registry
-            .change(|state| state.accesses.remove(&self.id));
+        if let Some(id) = self.leave_slot() {
+            self.registry.change(|state| state.accesses.remove(&id));
+        }
     }
 }
 
@@ -302,6 +380,7 @@ impl<E: WorkEnd> SharedRegistration<'_, E> {
 impl<E> Drop for SharedRegistration<'_, E> {
     fn drop(&mut self) {
         self.registry.change(|State { entries, .. }| {
+            self.registry.registrations.fetch_sub(1, Relaxed);
             let index = entries.iter().position(|entry| entry.id == self.id);
             index.map(|index| entries.swap_remove(index))
         });

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::{Runner, thread};
 
-use super::{AccessKind, Registry, SliceAccess, WorkEnd};
+use super::{AccessKind, Noted, Registry, SliceAccess, WorkEnd};
 use crate::error::Result;
+use crate::memory::{Home, Span};
 use crate::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use crate::sync::{Mutex, lock};
 
@@ -37,7 +38,15 @@ struct Memory {
 
 impl Memory {
     fn access(&self, range: std::ops::Range<usize>) -> SliceAccess<'_, Ended> {
-        self.registry.access(vec![range], AccessKind::Copy).unwrap()
+        let span = Span {
+            home: Home::SharedHost,
+            address: range.start as u64,
+            bytes: range.len(),
+        };
+        self.registry
+            .access(&[span], AccessKind::Copy)
+            .unwrap()
+            .unwrap()
     }
 
     /// A copy of pinned memory is asynchronous, and one of pageable memory is over at once.
@@ -76,6 +85,8 @@ fn check(threads: &'static [fn(&Memory)]) {
         });
         let state = lock(&memory.registry.state);
         assert!(state.accesses.is_empty() && state.entries.is_empty());
+        let mut slots = memory.registry.slots.iter();
+        assert!(slots.all(|slot| matches!(*lock(&slot.0), Noted::Nothing)));
     };
     Runner::new(RandomScheduler::new_from_seed(1, 3000), Default::default()).run(model);
     Runner::new(PctScheduler::new_from_seed(1, 3, 5000), Default::default()).run(model);

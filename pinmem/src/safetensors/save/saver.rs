@@ -11,7 +11,7 @@ use safetensors::tensor::TensorInfo;
 use super::commit::Save;
 use super::draft::{self, Draft};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::Span;
+use crate::memory::{Home, Layout};
 use crate::os::files;
 use crate::safetensors::checkpoint::Tensor;
 use crate::safetensors::errors::{failed, in_file, in_tensor};
@@ -19,9 +19,8 @@ use crate::safetensors::header::{self, METADATA_KEY};
 use crate::safetensors::index;
 use crate::safetensors::names::Stem;
 use crate::staging::{Stager, StagingPlan};
-use crate::transfer::endpoint::endpoint_types;
-use crate::transfer::endpoint::sealed::{Gpu, ReadOnly, Sealed, Submission};
-use crate::transfer::{DeviceSource, Endpoint, Stream};
+use crate::transfer::endpoint::sealed::{Locate, Submission};
+use crate::transfer::{DeviceSource, Stream};
 
 /// How many shards are open at a time. It gives each of a stager's threads two, and is far below
 /// the usual limit of 1,024 descriptors.
@@ -73,15 +72,13 @@ impl<'a> Default for Saver<'a> {
     }
 }
 
-/// A tensor to save, in device memory of any kind. As an endpoint, it is that memory's bytes.
+/// A tensor to save, in device memory of any kind.
 struct Source<'a> {
     name: String,
     dtype: Dtype,
     shape: Vec<usize>,
-    locate_bytes: Locator<'a>,
+    data: Box<dyn Locate + 'a>,
 }
-
-type Locator<'a> = Box<dyn Fn(&Submission<'_>) -> Result<Span> + 'a>;
 
 impl Source<'_> {
     /// The size that its type and shape give. A source that has none fails to be located.
@@ -90,19 +87,17 @@ impl Source<'_> {
     }
 }
 
-impl Sealed for Source<'_> {}
-impl Endpoint for Source<'_> {
-    endpoint_types!(u8, Gpu, ReadOnly);
-
-    fn locate(&self, submission: &Submission<'_>) -> Result<Span> {
-        let (span, dtype, shape) = ((self.locate_bytes)(submission)?, self.dtype, &self.shape);
+/// Its memory, if that has as many bytes as its type and shape give.
+impl Locate for &Source<'_> {
+    fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
+        let (layout, dtype, shape) = (self.data.locate(submission)?, self.dtype, &self.shape);
         match header::bytes_of(dtype, shape) {
-            Some(bytes) if bytes == span.len => Ok(span),
+            Some(bytes) if bytes == layout.bytes() => Ok(layout),
             Some(bytes) => Err(Error::new(
                 ErrorKind::LengthMismatch,
                 format!(
                     "{dtype} {shape:?} takes {bytes} bytes, but it has {}",
-                    span.len
+                    layout.bytes()
                 ),
             )),
             None => Err(Error::invalid(
@@ -163,11 +158,7 @@ impl<'a> Saver<'a> {
             name: name.into(),
             dtype,
             shape: shape.to_vec(),
-            locate_bytes: Box::new(move |submission| {
-                let span = data.locate(submission)?;
-                let len = span.len * size_of::<S::Item>();
-                Ok(Span { len, ..span })
-            }),
+            data: Box::new(data),
         });
         self
     }
@@ -295,7 +286,7 @@ impl<'a> Saver<'a> {
             let checked = match source.name.as_str() {
                 METADATA_KEY => Err(Error::invalid("the format reserves that name")),
                 name if !names.insert(name) => Err(Error::invalid("two tensors have that name")),
-                _ => source.locate(&submission),
+                _ => (&source).locate(&submission).map(drop),
             };
             checked.map_err(|error| in_file(path, in_tensor(&source.name, error)))?;
         }
@@ -344,15 +335,15 @@ impl<'a> Saver<'a> {
             opened.push((output, header, file, is_direct));
         }
 
-        let (mut plan, mut pieces) = (StagingPlan::new(), Vec::new());
+        let (mut plan, mut entries) = (StagingPlan::new(), Vec::new());
         for (output, header, file, _) in &opened {
             for (source, start) in output.placed() {
-                plan.download_file(source, file, (header.len() + start) as u64);
-                pieces.push((&output.path, &source.name));
+                plan.write(source, Home::file(file), (header.len() + start) as u64);
+                entries.push((&output.path, &source.name));
             }
         }
-        stager.run_naming(stream, plan, |error, index| {
-            let (path, name) = pieces[index];
+        stager.run_plan(stream, plan, None, &|error, index| {
+            let (path, name) = entries[index];
             in_file(path, in_tensor(name, error))
         })?;
 

@@ -1,11 +1,12 @@
-//! Gives each piece of a batch to the kernel or to the copy engines.
+//! Merges the pieces of a batch with their neighbours, and gives each to the kernel or to the copy engines.
 #![allow(unsafe_code)]
 
 use std::mem;
 
-use super::host_map::Extent;
+use super::host_map::{Extent, HostMap};
 use crate::api::{Current, Direction, Launch, Piece, RawStream, Row, TABLE_ROWS};
 use crate::error::Result;
+use crate::memory::{Home, Span};
 
 /// The copy engines leave a gap of about a microsecond after each piece, and from this size up it
 /// no longer matters. They take nothing from the application's kernels, so they get such pieces.
@@ -37,10 +38,16 @@ const LINK_BYTES_PER_ROW: usize = 2700;
 const ENGINE_GROUP: usize = 1024;
 
 /// Collects pieces and enqueues them. After an error, some may have been enqueued.
-pub(super) struct Dispatcher<'a> {
+pub(crate) struct Router<'a> {
     current: &'a Current<'a>,
     stream: &'a RawStream,
     direction: Direction,
+    map: HostMap<'a>,
+    /// The piece that is still growing, and the host extent and device allocation that it is in.
+    /// Most batches stay within one extent, so the map is asked only on leaving it.
+    open: Piece,
+    extent: Extent,
+    allocation: Home,
     kernel: Kernel,
     rows: Vec<Row>,
     /// The bytes in `rows`, and how many of them are in long pieces.
@@ -51,13 +58,13 @@ pub(super) struct Dispatcher<'a> {
 }
 
 enum Kernel {
-    /// Too few small pieces have come to be worth a launch. Each is kept with its mapped address.
-    Undecided(Vec<(Piece, u64)>),
+    /// Too few small pieces have come to be worth a launch. Each is kept as kernels see it, too.
+    Undecided(Vec<(Piece, Piece)>),
     InUse,
     NotUsed,
 }
 
-impl<'a> Dispatcher<'a> {
+impl<'a> Router<'a> {
     pub fn new(
         current: &'a Current<'a>,
         stream: &'a RawStream,
@@ -68,6 +75,10 @@ impl<'a> Dispatcher<'a> {
             current,
             stream,
             direction,
+            map: HostMap::new(current),
+            open: Piece::default(),
+            extent: Extent::default(),
+            allocation: Home::default(),
             kernel: match copy_engines_only {
                 true => Kernel::NotUsed,
                 false => Kernel::Undecided(Vec::new()),
@@ -80,20 +91,48 @@ impl<'a> Dispatcher<'a> {
         }
     }
 
+    /// Adds a copy between spans of one length. That of the host lies in `host_buffer`.
+    ///
     /// # Safety
-    /// The piece is as for [`Current::enqueue_copy`]. Its host end lies in `extent`, whose mapping
-    /// lasts until the stream has run it.
+    /// The spans are as for [`Current::enqueue_copy`], and stay mapped if they are.
     #[inline(always)]
-    pub unsafe fn add(&mut self, piece: Piece, extent: &Extent) -> Result<()> {
-        let mapped = extent.mapped.map(|at| at + (piece.host - extent.start));
-        let small = |mapped: &u64| match (mapped ^ piece.device).is_multiple_of(VECTOR as u64) {
+    pub unsafe fn add(&mut self, from: Span, to: Span, host_buffer: &Span) -> Result<()> {
+        let (mut rest, allocation) = (from.to(to), self.direction.host_end(to.home, from.home));
+        while rest.bytes > 0 {
+            let host = self.direction.host_end(rest.from, rest.to);
+            let inside = (self.extent.start..self.extent.end).contains(&host);
+            let merges = self.open.part(self.open.bytes, rest.bytes) == rest;
+            if !(inside && merges && self.allocation == allocation && self.extent.uniform) {
+                self.close()?;
+                (self.open, self.allocation) = (rest.part(0, 0), allocation);
+            }
+            if !inside {
+                self.extent = self.map.find(host, *host_buffer)?;
+            }
+            let bytes = rest.bytes.min((self.extent.end - host) as usize);
+            self.open.bytes += bytes;
+            rest = rest.part(bytes, rest.bytes - bytes);
+        }
+        Ok(())
+    }
+
+    /// Chooses the method for the open piece, which will grow no more.
+    #[inline(always)]
+    fn close(&mut self) -> Result<()> {
+        let (piece, extent) = (self.open, &self.extent);
+        let mapped = extent.mapped.map(|at| {
+            let mut mapped = piece;
+            let host = self.direction.host_end(&mut mapped.from, &mut mapped.to);
+            *host = at + (*host - extent.start);
+            mapped
+        });
+        let small = |mapped: &Piece| match (mapped.to ^ mapped.from).is_multiple_of(VECTOR as u64) {
             true => piece.bytes < ENGINES_FROM,
             false => piece.bytes < ENGINES_FROM_IF_MISALIGNED,
         };
         match (mapped.filter(small), &self.kernel) {
-            (Some(mapped), Kernel::InUse) => self.add_rows(piece, mapped),
-            // SAFETY: the caller's promise.
-            (mapped, _) => unsafe { self.add_other(piece, mapped, extent) }?,
+            (Some(mapped), Kernel::InUse) => self.add_rows(mapped),
+            (mapped, _) => self.add_other(piece, mapped)?,
         }
         if self.rows.len() >= self.rows_in_next_launch || self.for_engines.len() >= ENGINE_GROUP {
             self.enqueue()?;
@@ -101,15 +140,9 @@ impl<'a> Dispatcher<'a> {
         Ok(())
     }
 
-    /// # Safety
-    /// As for [`add`](Self::add).
     #[inline(never)]
-    unsafe fn add_other(
-        &mut self,
-        piece: Piece,
-        mapped: Option<u64>,
-        extent: &Extent,
-    ) -> Result<()> {
+    fn add_other(&mut self, piece: Piece, mapped: Option<Piece>) -> Result<()> {
+        let extent = self.extent;
         match (mapped, &mut self.kernel) {
             _ if piece.bytes == 0 => {}
             (Some(mapped), Kernel::Undecided(held)) => {
@@ -127,6 +160,7 @@ impl<'a> Dispatcher<'a> {
     }
 
     pub fn finish(mut self) -> Result<()> {
+        self.close()?;
         self.decide(false)?;
         self.enqueue()
     }
@@ -140,8 +174,8 @@ impl<'a> Dispatcher<'a> {
         if let Kernel::Undecided(held) = mem::replace(&mut self.kernel, decision) {
             for (piece, mapped) in held {
                 match use_kernel {
-                    true => self.add_rows(piece, mapped),
-                    false => self.add_for_engines(piece, mapped == piece.host)?,
+                    true => self.add_rows(mapped),
+                    false => self.add_for_engines(piece, mapped == piece)?,
                 }
             }
         }
@@ -156,23 +190,17 @@ impl<'a> Dispatcher<'a> {
             self.for_engines.push(piece);
             return Ok(());
         }
-        let Piece {
-            host,
-            device,
-            bytes,
-        } = piece;
         // SAFETY: `add`'s caller has vouched for the piece.
-        unsafe { (self.current).enqueue_copy(self.stream, self.direction, host, device, bytes) }
+        unsafe { (self.current).enqueue_copy(self.stream, self.direction, piece) }
     }
 
     #[inline(always)]
-    fn add_rows(&mut self, piece: Piece, mapped: u64) {
-        let (to, from) = self.direction.to_and_from(mapped, piece.device);
-        self.bytes_in_rows += piece.bytes;
-        if piece.bytes >= LONGEST_ROW && (to ^ from).is_multiple_of(VECTOR as u64) {
-            self.long_bytes += piece.bytes;
+    fn add_rows(&mut self, Piece { to, from, bytes }: Piece) {
+        self.bytes_in_rows += bytes;
+        if bytes >= LONGEST_ROW && (to ^ from).is_multiple_of(VECTOR as u64) {
+            self.long_bytes += bytes;
         }
-        cut_into_rows(to, from, piece.bytes, &mut self.rows);
+        cut_into_rows(to, from, bytes, &mut self.rows);
     }
 
     #[inline(never)]

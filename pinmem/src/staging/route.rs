@@ -1,0 +1,183 @@
+//! Sorts the entries of a plan into routes. A job sees only the positions of its route.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ops::Range;
+use std::ptr;
+
+use super::file::OpenFile;
+use super::track::Track;
+use super::tuning::ALIGN;
+use crate::api::Direction;
+use crate::error::{Error, Result};
+use crate::memory::{Home, Layout, Span};
+
+/// Says in an error which entry it concerns.
+pub(crate) type Name<'a> = &'a dyn Fn(Error, usize) -> Error;
+
+/// Entries of one direction in the caller's order. There is at least one, and none is empty.
+#[derive(Default)]
+pub(super) struct Route {
+    pub direction: Direction,
+    pub writes_a_file: bool,
+    /// Rises with each change of direction. An empty entry changes it too but makes no route, so two
+    /// neighbouring routes of one direction may still have to run in order.
+    phase: usize,
+    pub near: Track,
+    pub far: Track,
+    /// Whether a far end is `Pieces` or `Rows`, and whether one keeps off the multiprocessors.
+    pub scattered: bool,
+    pub copy_engines_only: bool,
+    /// The number and the positions of each entry.
+    entries: Vec<(usize, Range<usize>)>,
+}
+
+impl Route {
+    /// The positions, gaps included.
+    pub fn len(&self) -> usize {
+        self.entries
+            .last()
+            .map_or(0, |(_, positions)| positions.end)
+    }
+
+    /// The entry that has `position`, or follows the gap that has it.
+    pub fn entry_at(&self, position: usize) -> &(usize, Range<usize>) {
+        &self.entries[self.entries.partition_point(|it| it.1.end <= position)]
+    }
+
+    /// Whether the two write separate files, and neither has to wait for the other.
+    pub fn may_run_beside(&self, other: &Self) -> bool {
+        self.phase == other.phase && self.writes_a_file && other.writes_a_file
+    }
+}
+
+/// A plan's routes, in the order of each one's first entry, and what else running them needs.
+///
+/// The kernel lets one thread at a time write a file, so each file that is written gets a route of
+/// its own. Anything else can be shared out among threads, so the rest make one route, until the
+/// direction changes. An entry may read what an earlier one wrote, so no route reaches across that.
+#[derive(Default)]
+pub(crate) struct Routes<'a> {
+    pub(super) routes: Vec<Route>,
+    /// By the address of the `File`.
+    pub(super) files: BTreeMap<usize, OpenFile<'a>>,
+    /// Device memory to fill with a value before any route starts.
+    pub(super) fills: Vec<(Span, Vec<u8>)>,
+    /// The bytes of all entries.
+    pub(super) bytes: usize,
+    /// The number of the entry that is being added.
+    pub(super) entry: usize,
+    direction: Option<Direction>,
+    phase: usize,
+    /// The routes of this phase, by the identity of the file that they write.
+    open: BTreeMap<Option<(u64, u64)>, usize>,
+}
+
+impl<'a> Routes<'a> {
+    /// Checks and adds a copy. Its ends are those of endpoints that the plan holds.
+    pub fn add(&mut self, from: &Layout<'_>, to: &Layout<'_>, direction: Direction) -> Result<()> {
+        from.check_fits(to)?;
+        let (near, far) = (direction.host_end(from, to), direction.host_end(to, from));
+        if self.direction.replace(direction) != Some(direction) {
+            self.open.clear();
+            self.phase += 1;
+        }
+        let file = self.inspect(near.buffers(), direction)?;
+        self.fills
+            .extend(far.fills().map(|(span, value)| (span, value.to_vec())));
+        if far.bytes() == 0 {
+            return Ok(());
+        }
+        self.bytes = (self.bytes.checked_add(far.bytes()))
+            .filter(|&bytes| bytes <= isize::MAX as usize)
+            .ok_or_else(|| Error::invalid("the plan's pieces overflow the address space"))?;
+        let written = file.filter(|_| direction == Direction::Download);
+        let number = self.open.entry(written.map(|file| file.identity));
+        let number = *number.or_insert(self.routes.len());
+        if number == self.routes.len() {
+            self.routes.push(Route {
+                direction,
+                writes_a_file: written.is_some(),
+                phase: self.phase,
+                ..Route::default()
+            });
+        }
+        let route = &mut self.routes[number];
+        let mut start = route.len();
+        if let Some(block) = file.and_then(|file| file.block) {
+            // A route's positions are aligned as the ring is. This gap aligns them as the file is.
+            start += (near.span().address as usize).wrapping_sub(start) % block;
+        }
+        route.near.push(start, near);
+        route.far.push(start, far);
+        route.scattered |= !far.is_one_range();
+        route.copy_engines_only |=
+            from.selection.copy_engines_only || to.selection.copy_engines_only;
+        route.entries.push((self.entry, start..start + far.bytes()));
+        Ok(())
+    }
+
+    /// Looks at those of a near end's buffers that are files, once each, and gives the first.
+    fn inspect(&mut self, buffers: &[Span], direction: Direction) -> Result<Option<OpenFile<'a>>> {
+        let mut first = None;
+        for span in buffers {
+            // The buffers of one end are all files or none.
+            let Home::File(address) = span.home else {
+                break;
+            };
+            let file = match self.files.entry(address) {
+                Entry::Occupied(known) => *known.get(),
+                // SAFETY: the endpoint borrows the file, and the plan holds it for `'a`.
+                Entry::Vacant(new) => *new.insert(OpenFile::inspect(unsafe {
+                    &*ptr::with_exposed_provenance(address)
+                })?),
+            };
+            if file.appends && direction == Direction::Download {
+                return Err(Error::invalid(
+                    "a file open for appending takes no write at an offset; use `download_writer`",
+                ));
+            }
+            first = first.or(Some(file));
+        }
+        Ok(first)
+    }
+
+    /// What the ring must be aligned to, so that it suits every file.
+    pub(super) fn align(&self) -> usize {
+        (self.files.values().filter_map(|file| file.block)).fold(ALIGN, usize::max)
+    }
+
+    /// The borrow checker keeps destinations in memory apart, but it cannot see into a file.
+    pub(super) fn refuse_overlaps(&self, name: Name<'_>) -> Result<()> {
+        let mut places = Vec::new();
+        for route in self.routes.iter().filter(|route| route.writes_a_file) {
+            for (position, span) in route.near.spans(0..route.len()) {
+                let file = (route.phase, self.file(span).map(|file| file.identity));
+                places.push((file, span.address, span.bytes as u64, position, route));
+            }
+        }
+        places.sort_unstable_by_key(|&(file, start, ..)| (file, start));
+        for pair in places.windows(2) {
+            let ((file, start, len, at, a), (next_file, next, _, next_at, b)) = (pair[0], pair[1]);
+            if file == next_file && next - start < len {
+                let a = a.entry_at(at + (next - start) as usize).0;
+                let b = b.entry_at(next_at).0;
+                let message = format!(
+                    "it overlaps piece {} at byte {next} of their file",
+                    a.min(b)
+                );
+                return Err(name(Error::invalid(message), a.max(b)));
+            }
+        }
+        Ok(())
+    }
+
+    /// The file that `span` is in, if it is in one.
+    pub(super) fn file(&self, span: Span) -> Option<&OpenFile<'_>> {
+        match span.home {
+            Home::File(address) => self.files.get(&address),
+            _ => None,
+        }
+    }
+}
