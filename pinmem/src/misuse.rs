@@ -105,6 +105,10 @@ cases! {
         ["RegisteredReadOnly", "Registered"] "::new(&device, plain)?, ..))?;";
     a_write_to_read_only_memory, E0594:
         "let mut pinned =" ["RegisteredReadOnly", "Registered"] "::new(&device, plain)?; pinned[0] = 1;";
+    a_copy_of_device_memory_onto_itself, E0502:
+        "let mut second = DeviceBuffer::<u8>::zeroed(&device, 1)?; stream.copy_blocking(&gpu, &mut" ["gpu", "second"] ")?;";
+    a_copy_within_the_gpu_from_the_host, E0277:
+        "stream." ["copy", "upload"] "(host, gpu)?;";
     a_copy_the_wrong_way_round, E0277:
         "stream." ["upload", "download"] "(gpu, host)?;";
 }

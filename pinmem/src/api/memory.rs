@@ -41,14 +41,17 @@ pub(crate) enum Direction {
     #[default]
     Upload,
     Download,
+    /// From device memory to device memory.
+    Within,
 }
 
 impl Direction {
-    /// Of something of the source's and the same of the destination's: the host's.
+    /// Of something of the source's and the same of the destination's: the host's, or within the
+    /// GPU the source's.
     #[inline(always)]
     pub fn host_end<T>(self, from: T, to: T) -> T {
         match self {
-            Self::Upload => from,
+            Self::Upload | Self::Within => from,
             Self::Download => to,
         }
     }
@@ -325,6 +328,7 @@ impl Current<'_> {
                 _ if bytes == 0 => Ok(()),
                 Direction::Upload => call!(driver, cuMemcpyHtoDAsync_v2(to, host, bytes, raw)),
                 Direction::Download => call!(driver, cuMemcpyDtoHAsync_v2(host, from, bytes, raw)),
+                Direction::Within => call!(driver, cuMemcpyDtoDAsync_v2(to, from, bytes, raw)),
             }
         }
     }

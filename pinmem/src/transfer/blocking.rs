@@ -75,6 +75,35 @@ impl Stream {
         self.copy_now(device, host)
     }
 
+    /// Copies from device memory to other memory of the same GPU after the stream's earlier work,
+    /// and waits.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let gpu = DeviceBuffer::from_slice(&device, &[1u8, 2, 3])?;
+    /// let mut tail = DeviceBuffer::zeroed(&device, 2)?;
+    /// stream.copy_blocking(gpu.slice(1..)?, &mut tail)?;
+    /// assert_eq!(tail.to_vec()?, [2, 3]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`upload_blocking`](Self::upload_blocking).
+    ///
+    /// # Aborts
+    /// As [`upload_blocking`](Self::upload_blocking) does.
+    #[doc(alias = "cuMemcpyDtoD")]
+    pub fn copy_blocking<S, D>(&self, source: S, dest: D) -> Result<()>
+    where
+        S: DeviceSource,
+        D: DeviceDest<Item = S::Item>,
+    {
+        self.copy_now(source, dest)
+    }
+
     fn copy_now(&self, source: impl Endpoint, mut dest: impl Endpoint) -> Result<()> {
         let submission = self.begin()?;
         // SAFETY: both endpoints outlive `finish`, which returns only when the copy has ended.

@@ -2,6 +2,8 @@
 
 use bytemuck::Pod;
 
+use crate::api::Direction;
+
 /// Public in name only: nothing outside the crate can name or make these, which seals the traits
 /// and keeps their hidden methods from being called.
 #[allow(missing_debug_implementations)]
@@ -148,6 +150,15 @@ pub(super) const fn assert_one_range<E: Endpoint>() {
     );
 }
 
+/// Which way a copy from `S` to `D` goes.
+pub(crate) const fn direction<S: Endpoint, D: Endpoint>() -> Direction {
+    match (S::Side::GPU, D::Side::GPU) {
+        (true, true) => Direction::Within,
+        (true, false) => Direction::Download,
+        (false, _) => Direction::Upload,
+    }
+}
+
 macro_rules! roles {
     ($($(#[$doc:meta])* $name:ident, $what:literal: $($key:ident = $value:ty),+;)*) => {$(
         $(#[$doc])*
@@ -167,9 +178,9 @@ roles! {
     HostSource, "`{Self}` is not host memory that an upload can read": Side = Host;
     /// Host memory that a download can write. See [`Endpoint`].
     HostDest, "`{Self}` is not host memory that a download can write": Side = Host, Access = Writable;
-    /// Device memory that a download can read. See [`Endpoint`].
+    /// Device memory that a copy can read. See [`Endpoint`].
     DeviceSource, "`{Self}` is not device memory that a download can read": Side = Gpu;
-    /// Device memory that an upload can write. See [`Endpoint`].
+    /// Device memory that a copy can write. See [`Endpoint`].
     DeviceDest, "`{Self}` is not device memory that an upload can write": Side = Gpu, Access = Writable;
 }
 

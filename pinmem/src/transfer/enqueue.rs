@@ -6,7 +6,8 @@ use std::cell::{Cell, RefCell};
 use std::mem;
 use std::sync::Arc;
 
-use super::endpoint::sealed::{Side, Submission};
+use super::endpoint::direction;
+use super::endpoint::sealed::Submission;
 use super::stream::Started;
 use super::{Buffers, Endpoint, Event, Stream, Transfer};
 use crate::api::{Direction, pinned_ranges};
@@ -118,11 +119,7 @@ impl Submission<'_> {
         source: &S,
         dest: &mut D,
     ) -> Result<Option<SliceAccess<'static>>> {
-        let direction = if S::Side::GPU {
-            Direction::Download
-        } else {
-            Direction::Upload
-        };
+        let direction = direction::<S, D>();
         // SAFETY: the caller's promise, and each endpoint's for its layout.
         unsafe { self.enqueue(direction, &source.locate(self)?, &dest.locate_mut(self)?) }
     }
@@ -139,8 +136,9 @@ impl Submission<'_> {
         to: &Layout<'_>,
     ) -> Result<Option<SliceAccess<'static>>> {
         from.check_fits(to)?;
-        for buffer in direction.host_end(from, to).buffers() {
-            pinned_ranges::check_not_parted(buffer.addresses())?;
+        if direction != Direction::Within {
+            let mut host = direction.host_end(from, to).buffers().iter();
+            host.try_for_each(|buffer| pinned_ranges::check_not_parted(buffer.addresses()))?;
         }
         let access = REGISTRY.access(from.buffers(), AccessKind::Copy)?;
         let (current, stream) = (&self.current, &self.stream.raw);

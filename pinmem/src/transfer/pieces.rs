@@ -132,7 +132,7 @@ impl<E: Endpoint> Pieces<E> {
         }
     }
 
-    /// For the destination of an upload: sets every element of the buffers that no piece covers to
+    /// For a destination on the GPU: sets every element of the buffers that no piece covers to
     /// `value`. This pads sequences of different lengths:
     ///
     /// ```
@@ -205,7 +205,7 @@ impl<E: Endpoint> Rows<E> {
         Self(Pieces::with_shape([buffer], Some(shape)))
     }
 
-    /// For the destination of an upload: sets the padding, which is every element of the buffer
+    /// For a destination on the GPU: sets the padding, which is every element of the buffer
     /// outside the rows, to `value`.
     pub fn fill(self, value: E::Item) -> Self
     where

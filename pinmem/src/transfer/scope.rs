@@ -156,6 +156,33 @@ impl<'scope> Scope<'scope, '_> {
         self.track(self.stream().start_copy(device, host))
     }
 
+    /// Starts a copy within the GPU.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let mut gpu = DeviceBuffer::from_slice(&device, &[1u8, 2, 0, 0])?;
+    /// let (front, back) = gpu.slice_mut(..)?.split_at(2)?;
+    /// stream.scope(|s| s.copy(front, back).map(drop))?;
+    /// assert_eq!(gpu.to_vec()?, [1, 2, 1, 2]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`Stream::copy`].
+    ///
+    /// # Aborts
+    /// As [`Stream::copy`] does.
+    pub fn copy<S, D>(&self, source: S, dest: D) -> Result<Transfer<(S::Ready, D::Ready)>>
+    where
+        S: DeviceSource + 'scope,
+        D: DeviceDest<Item = S::Item> + 'scope,
+    {
+        self.track(self.stream().start_copy(source, dest))
+    }
+
     /// Lends memory to kernels that `launch` enqueues on the scope's stream.
     ///
     /// ```

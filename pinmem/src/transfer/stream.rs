@@ -16,9 +16,9 @@ use crate::error::{BoxError, Rejected, Result};
 ///
 /// | | Buffers are | Ends |
 /// |---|---|---|
-/// | [`upload`](Self::upload), [`download`](Self::download) | moved into a [`Transfer`] | when you wait for it |
+/// | [`upload`](Self::upload), [`download`](Self::download), [`copy`](Self::copy) | moved into a [`Transfer`] | when you wait for it |
 /// | [`scope`](Self::scope) | borrowed | with the scope |
-/// | [`upload_blocking`](Self::upload_blocking), [`download_blocking`](Self::download_blocking) | borrowed | before the call returns |
+/// | [`upload_blocking`](Self::upload_blocking), [`download_blocking`](Self::download_blocking), [`copy_blocking`](Self::copy_blocking) | borrowed | before the call returns |
 ///
 /// Both ends of a copy must have the same length; [`Part`](crate::Part) narrows either. A stream
 /// that is capturing a graph refuses copies and loans.
@@ -256,6 +256,34 @@ impl Stream {
         D: HostDest<Item = S::Item> + 'static,
     {
         self.start_copy(device, host)
+    }
+
+    /// Starts a copy from device memory to other memory of the same GPU. The transfer holds both
+    /// ends until it is done.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let weights = DeviceBuffer::from_slice(&device, &[1u8, 2, 3])?;
+    /// let (_weights, backup) = stream.copy(weights, DeviceBuffer::zeroed(&device, 3)?)?.wait()?;
+    /// assert_eq!(backup.to_vec()?, [1, 2, 3]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`upload`](Self::upload).
+    ///
+    /// # Aborts
+    /// As [`upload`](Self::upload) does.
+    #[doc(alias = "cuMemcpyDtoDAsync")]
+    pub fn copy<S, D>(&self, source: S, dest: D) -> Started<S, D>
+    where
+        S: DeviceSource + 'static,
+        D: DeviceDest<Item = S::Item> + 'static,
+    {
+        self.start_copy(source, dest)
     }
 
     /// Makes a transfer of `buffers` that ends with the stream's work so far. A pipeline can then
