@@ -1,126 +1,177 @@
 //! The end of `with_read_only_slice`, while other work uses the same slice.
 
 use std::{
-    sync::Mutex,
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+    fs,
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    sync::{Mutex, OnceLock, mpsc},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use pinmem::{ErrorKind, Part, RegisterOptions, Stager, Stream, WaitMode};
+use pinmem::{ErrorKind, Part, RegisterOptions, Stager, WaitMode};
 
 use crate::support::{Rig, assert_same, eventually, in_subprocess, pattern, race_size, refused};
+
+/// How long new work holds back for a registration that is waiting for a loan.
+const LONGEST_DEFERRAL: Duration = Duration::from_secs(1);
 
 fn pin_briefly(rig: &Rig, slice: &[u8]) -> pinmem::Result<()> {
     RegisterOptions::new().with_read_only_slice(&rig.device, slice, |_| Ok(()))
 }
 
-#[test]
-fn it_ends_within_a_few_copies_while_two_threads_keep_uploading() {
-    /// The uploaders give up after this many more copies, so that a failure is no hang.
-    const GIVE_UP: usize = 100;
-    let (rig, data) = (Rig::new(), pattern(race_size(), 1));
-    let mut gpus = [(); 2].map(|()| rig.gpu::<u8>(data.len()));
-    if let Some(sim) = rig.machine.simulator() {
-        // Copies must take time, or there would often be a moment with none under way.
-        sim.set("polls=0,delay=cuStreamQuery:30");
+/// Shows when a thread blocks inside pinmem, where it makes no call that the simulator could see.
+///
+/// The locks of other tests would put it to sleep too, so use it in a process of the test's own.
+#[derive(Default)]
+struct Watched(OnceLock<PathBuf>);
+
+impl Watched {
+    /// Watches the calling thread from here on.
+    fn begin(&self) {
+        let task = Path::new("/proc").join(fs::read_link("/proc/thread-self").unwrap());
+        assert!(task.join("stat").exists());
+        self.0.set(task.join("stat")).unwrap();
     }
-    let (copies, at_end) = (AtomicUsize::new(0), AtomicUsize::new(usize::MAX));
-    let ended = AtomicBool::new(false);
-    let late = || copies.load(SeqCst).saturating_sub(at_end.load(SeqCst));
-    let waited_for = thread::scope(|threads| {
-        let pinned = RegisterOptions::new().with_read_only_slice(&rig.device, &data, |_| {
-            for gpu in &mut gpus {
-                threads.spawn(|| {
-                    let stream = rig.new_stream();
-                    while !ended.load(SeqCst) && late() < GIVE_UP {
-                        stream.upload_blocking(&data, &mut *gpu).unwrap();
-                        copies.fetch_add(1, SeqCst);
-                    }
-                });
-                // The second thread starts in the middle of a copy of the first.
-                thread::sleep(Duration::from_millis(15));
-            }
-            eventually("both upload", || copies.load(SeqCst) >= 6);
-            at_end.store(copies.load(SeqCst), SeqCst);
+
+    fn wait_until_it_blocks_or_ends(&self) {
+        let is_asleep = |stat: String| stat.rsplit_once(") ").unwrap().1.starts_with('S');
+        let stopped = |stat| fs::read_to_string(stat).map_or(true, is_asleep);
+        eventually("the thread blocks", || self.0.get().is_some_and(stopped));
+    }
+}
+
+/// Pins `data`, starts `work` on it, and ends the registration once that is under way. As soon as
+/// the end has blocked, `meanwhile` runs on a third thread.
+fn end_during(
+    rig: &Rig,
+    data: &[u8],
+    work: impl FnOnce() + Send,
+    is_under_way: impl FnMut() -> bool,
+    meanwhile: impl FnOnce() + Send,
+) {
+    let ending = Watched::default();
+    thread::scope(|threads| {
+        let pinned = RegisterOptions::new().with_read_only_slice(&rig.device, data, |_| {
+            threads.spawn(work);
+            eventually("the work is under way", is_under_way);
+            threads.spawn(|| {
+                ending.wait_until_it_blocks_or_ends();
+                assert!(rig.is_pinned(data.as_ptr()), "it did not wait for the work");
+                meanwhile();
+            });
+            ending.begin();
             Ok(())
         });
-        let waited_for = late();
-        ended.store(true, SeqCst);
-        pinned.map(|()| waited_for)
+        pinned.unwrap();
+        assert!(!rig.is_pinned(data.as_ptr()));
     });
-    let waited_for = waited_for.unwrap();
-    println!("it ended after {waited_for} more copies");
-    assert!(waited_for <= 10 && !rig.is_pinned(data.as_ptr()));
-    for gpu in gpus {
+}
+
+/// Runs `late` on another thread, and calls `release` when that has blocked or ended.
+fn arrive_before<R: Send>(release: impl FnOnce(), late: impl FnOnce() -> R + Send) -> R {
+    let arriving = Watched::default();
+    thread::scope(|threads| {
+        let late = threads.spawn(|| {
+            arriving.begin();
+            late()
+        });
+        arriving.wait_until_it_blocks_or_ends();
+        release();
+        late.join().unwrap()
+    })
+}
+
+/// Threads that keep uploading would keep a registration from ever ending, if a new copy could
+/// start while it waits for an earlier one. So the new one must find the slice unpinned.
+fn assert_an_upload_holds_back_behind_a_copy(copy_lasts: Duration) {
+    let (rig, data) = (Rig::simulated(""), pattern(race_size(), 1));
+    // Only a wait inside CUDA counts among the simulator's waiters.
+    rig.device.set_wait_mode(WaitMode::Spin);
+    let [mut first, mut second] = [(); 2].map(|()| rig.gpu::<u8>(data.len()));
+    let (other, hold) = (rig.new_stream(), rig.sim().hold(rig.stream.as_raw()));
+    let upload = || rig.stream.upload_blocking(&data, &mut first).unwrap();
+    let release = || {
+        thread::sleep(copy_lasts);
+        drop(hold);
+    };
+    let late = || {
+        other.upload_blocking(&data, &mut second).unwrap();
+        assert!(!rig.is_pinned(data.as_ptr()), "the new copy went first");
+    };
+    let is_under_way = || rig.sim().waiters() == 1;
+    end_during(&rig, &data, upload, is_under_way, || {
+        arrive_before(release, late)
+    });
+    for gpu in [first, second] {
         assert_same(&gpu.to_vec().unwrap(), &data);
     }
 }
 
-/// How many more times `threads` threads finish `work` on a pinned slice, from the moment that its
-/// registration begins to end. They start `apart` from each other, so that one is always at work.
-fn finished_while_it_ends(
-    rig: &Rig,
-    (threads, apart): (usize, Duration),
-    work: impl Fn(&Stream, &[u8]) -> bool + Sync,
-) -> usize {
-    // They give up in the end, so that a failure is no hang.
-    let give_up = 4 * threads;
-    let (data, streams) = (pattern(1 << 20, 5), (0..threads).map(|_| rig.new_stream()));
-    let streams: Vec<_> = streams.collect();
-    let (done, at_end) = (AtomicUsize::new(0), AtomicUsize::new(usize::MAX));
-    let late = || done.load(SeqCst).saturating_sub(at_end.load(SeqCst));
-    let ended = AtomicBool::new(false);
-    thread::scope(|scope| {
-        let pinned = RegisterOptions::new().with_read_only_slice(&rig.device, &data, |_| {
-            for stream in &streams {
-                scope.spawn(|| {
-                    while !ended.load(SeqCst) && late() < give_up && work(stream, &data) {
-                        done.fetch_add(1, SeqCst);
-                    }
-                });
-                thread::sleep(apart);
-            }
-            at_end.store(done.load(SeqCst), SeqCst);
-            Ok(())
+#[test]
+fn it_ends_before_an_upload_that_starts_while_it_waits_for_a_copy() {
+    in_subprocess(|| assert_an_upload_holds_back_behind_a_copy(Duration::ZERO));
+}
+
+/// The limit on holding back is for loans only, so here the copy outlasts it. A late wake-up only
+/// makes the copy longer, and so cannot fail the test.
+#[test]
+fn it_ends_first_although_the_copy_takes_seconds() {
+    in_subprocess(|| assert_an_upload_holds_back_behind_a_copy(LONGEST_DEFERRAL * 5 / 2));
+}
+
+/// `late` starts while the end waits for a loan, and says whether it found `data` still pinned.
+fn assert_it_holds_back_behind_a_loan(rig: &Rig, data: &[u8], late: impl FnOnce() -> bool + Send) {
+    let (lent, (keep_lending, released)) = (AtomicBool::new(false), mpsc::channel::<()>());
+    let released = Mutex::new(released);
+    let launch = |_| {
+        lent.store(true, SeqCst);
+        released.lock().unwrap().recv().unwrap_err();
+        Ok(())
+    };
+    let lend = || {
+        rig.stream
+            .scope(|s| s.lend(data, launch).map(drop))
+            .unwrap()
+    };
+    let late = || {
+        let start = Instant::now();
+        // A busy machine can stretch the loan past the limit, and then the work may go first.
+        assert!(
+            !late() || start.elapsed() >= LONGEST_DEFERRAL,
+            "the new work went first"
+        );
+    };
+    let meanwhile = || arrive_before(|| drop(keep_lending), late);
+    end_during(rig, data, lend, || lent.load(SeqCst), meanwhile);
+}
+
+#[test]
+fn it_ends_before_an_upload_that_starts_while_it_waits_for_a_loan() {
+    in_subprocess(|| {
+        let (rig, data) = (Rig::new(), pattern(race_size(), 7));
+        let (stream, mut gpu) = (rig.new_stream(), rig.gpu::<u8>(data.len()));
+        assert_it_holds_back_behind_a_loan(&rig, &data, || {
+            stream.upload_blocking(&data, &mut gpu).unwrap();
+            rig.is_pinned(data.as_ptr())
         });
-        let waited_for = late();
-        ended.store(true, SeqCst);
-        pinned.map(|()| waited_for).unwrap()
-    })
+        assert_same(&gpu.to_vec().unwrap(), &data);
+    });
 }
 
+/// A thread that the end waits for need not hold back. The end does not wait for the other slice,
+/// so holding that is no excuse.
 #[test]
-fn it_ends_while_threads_keep_lending_it_after_another_slice() {
-    let rig = Rig::new();
-    let other = rig.host::<u8>(64);
-    let lend = |stream: &Stream, data: &[u8]| {
-        let launch = |_| {
-            thread::sleep(Duration::from_millis(90));
-            Ok(())
-        };
-        // The loan fails once the slice is no longer pinned.
-        let lent = stream.scope(|s| s.lend((&other[..], data), launch).map(drop));
-        lent.is_ok()
-    };
-    let waited_for = finished_while_it_ends(&rig, (3, Duration::from_millis(30)), lend);
-    assert!(waited_for <= 6, "{waited_for}");
-}
-
-#[test]
-fn it_ends_although_each_copy_takes_seconds() {
-    let rig = Rig::simulated("");
-    rig.device.set_wait_mode(WaitMode::Spin);
-    let gpus = Mutex::new(Vec::from([(); 3].map(|()| rig.gpu::<u8>(1 << 20))));
-    rig.sim().set("delay=cuStreamSynchronize:2000");
-    let upload = |stream: &Stream, data: &[u8]| {
-        let mut gpu = gpus.lock().unwrap().pop().unwrap();
-        stream.upload_blocking(data, &mut gpu).unwrap();
-        gpus.lock().unwrap().push(gpu);
-        true
-    };
-    let waited_for = finished_while_it_ends(&rig, (3, Duration::from_millis(900)), upload);
-    assert!(waited_for <= 6, "{waited_for}");
+fn it_ends_before_a_new_loan_that_has_taken_another_slice_first() {
+    in_subprocess(|| {
+        let (rig, data) = (Rig::new(), pattern(1 << 20, 5));
+        let (stream, other) = (rig.new_stream(), rig.host::<u8>(64));
+        assert_it_holds_back_behind_a_loan(&rig, &data, || {
+            let lent = stream.scope(|s| s.lend((&other[..], &data[..]), |_| Ok(())).map(drop));
+            // The loan fails once the slice is no longer pinned.
+            lent.is_ok()
+        });
+    });
 }
 
 /// These run in a process of their own, which is killed if it hangs.
@@ -152,11 +203,10 @@ fn a_loan_that_it_waits_for_can_still_upload_the_slice_on_any_thread() {
     in_subprocess(|| {
         let (rig, data) = (Rig::new(), pattern(100, 3));
         let mut gpus = [(); 2].map(|()| rig.gpu::<u8>(100));
-        let (lent, ending) = (AtomicBool::new(false), AtomicBool::new(false));
+        let (lent, ending) = (AtomicBool::new(false), Watched::default());
         let launch = |_| {
             lent.store(true, SeqCst);
-            eventually("the closure returns", || ending.load(SeqCst));
-            thread::sleep(Duration::from_millis(50));
+            ending.wait_until_it_blocks_or_ends();
             let [here, there] = &mut gpus;
             rig.stream.upload_blocking(&data, here)?;
             let upload = || rig.stream.upload_blocking(&data, there);
@@ -172,7 +222,7 @@ fn a_loan_that_it_waits_for_can_still_upload_the_slice_on_any_thread() {
                         .unwrap()
                 });
                 eventually("the slice is lent", || lent.load(SeqCst));
-                ending.store(true, SeqCst);
+                ending.begin();
                 Ok(())
             });
             pinned.unwrap();
