@@ -48,6 +48,10 @@ fn serve(request: &str) -> Result<String, String> {
         "leaks" => return Ok(lines(&call.leaks())),
         "fired" => return Ok(lines(&call.faults.fired)),
         "calls" if is_known(argument) => return Ok(call.faults.count(argument).to_string()),
+        "take-queried-events" => {
+            let events = std::mem::take(&mut call.queried_events);
+            return Ok(lines(&Vec::from_iter(events)));
+        }
         "pinned" => return Ok(call.memory.pinned().to_string()),
         "waiters" => return Ok(call.waiters.to_string()),
         "pending" => {

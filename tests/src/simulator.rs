@@ -173,6 +173,15 @@ impl Simulator {
         self.number(&format!("calls {name}"))
     }
 
+    /// Each `CUevent` that has been queried since the last call of this, and not destroyed.
+    pub fn take_queried_events(&self) -> Vec<usize> {
+        let handle = |line: &str| line.parse().expect("a number");
+        self.ask("take-queried-events")
+            .lines()
+            .map(handle)
+            .collect()
+    }
+
     /// How many calls this forked child has made. The only method that a forked child may use.
     pub fn calls_after_fork(&self) -> u64 {
         self.number("calls-after-fork")

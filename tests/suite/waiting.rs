@@ -1,6 +1,7 @@
 //! How threads and tasks wait: by each mode, asleep, and at a cost that follows the streams.
 
 use std::{
+    collections::BTreeSet,
     fs,
     pin::Pin,
     sync::atomic::{AtomicBool, Ordering::SeqCst},
@@ -9,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use pinmem::{DeviceBuffer, ErrorKind, Part, Pieces, Rows, WaitMode};
+use pinmem::{DeviceBuffer, ErrorKind, Event, Part, Pieces, Rows, WaitMode};
 
 use crate::future::block_on;
 use crate::support::{
@@ -130,31 +131,42 @@ fn watched<F: IntoFuture<IntoFuture: Unpin>>(future: F) -> F::IntoFuture {
 
 #[test]
 fn only_the_first_event_of_each_stream_is_polled() {
-    const STREAMS: u64 = 4;
+    const STREAMS: usize = 4;
     let rig = Rig::simulated("");
-    let (sim, mut gpu) = (
-        rig.sim(),
-        rig.gpu::<u8>(STREAMS as usize).into_chunks(1).unwrap(),
-    );
+    let (sim, mut gpu) = (rig.sim(), rig.gpu::<u8>(STREAMS).into_chunks(1).unwrap());
+    // Freeing these would wait for the held streams, so even on a failure they outlive the holds.
+    let mut ends = (rig.host::<u8>(1), rig.gpu::<u8>(1));
     let stalled: Vec<_> = (0..STREAMS).map(|_| rig.new_stream()).collect();
     let holds: Vec<_> = stalled.iter().map(|s| sim.hold(s.as_raw())).collect();
-    let mut pending = Vec::new();
+    // One thread releases what was detached and another wakes tasks, so each has its own firsts.
+    let (mut pending, mut firsts, mut later) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+    let handle = |event: &Event| event.as_raw().addr();
     for stream in &stalled {
-        stream.upload(rig.host(1), gpu.remove(0)).unwrap().detach();
-        pending.extend((0..500).map(|_| watched(stream.record().unwrap())));
+        let transfer = stream.upload(rig.host(1), gpu.remove(0)).unwrap();
+        let events = Vec::from_iter((0..500).map(|_| stream.record().unwrap()));
+        firsts.extend([transfer.event(), &events[0]].map(handle));
+        later.extend(events[1..].iter().map(handle));
+        transfer.detach();
+        pending.extend(events.into_iter().map(watched));
     }
-    let ends = (rig.host::<u8>(1), rig.gpu::<u8>(1));
-    let (start, before) = (std::time::Instant::now(), sim.calls("cuEventQuery"));
-    let ends = block_on(rig.stream.upload(ends.0, ends.1).unwrap())
-        .0
-        .unwrap();
-    let polls = sim.calls("cuEventQuery") - before;
-    // Each of the two threads polls a stream at most every 10 µs; one sweep would take 2,000 polls.
-    let rounds = start.elapsed().as_micros() as u64 / 10 + 1;
-    assert!(
-        polls <= 2 * (STREAMS + 1) * rounds && polls < 2000.max(rounds),
-        "{polls}"
-    );
+    // A future queries its own event before it hands that over, so those queries do not count.
+    sim.take_queried_events();
+    // The stalled streams hold up no other, and its work is no reason to poll more of theirs.
+    let transfer = rig.stream.upload(ends.0, ends.1).unwrap();
+    ends = block_on(transfer).0.unwrap();
+    let mut polled = BTreeSet::new();
+    // A thread may be part-way through a round, or have events still to pick up. So it has surely
+    // been through a whole round with all of them only once it has come to each stream three times.
+    for _ in 0..3 {
+        let mut round = BTreeSet::new();
+        eventually("each stream is polled", || {
+            round.extend(sim.take_queried_events());
+            round.is_superset(&firsts)
+        });
+        polled.extend(round);
+    }
+    let later_polled = polled.intersection(&later).count();
+    assert_eq!(later_polled, 0, "events behind the first were polled");
     drop(holds);
     pending
         .into_iter()

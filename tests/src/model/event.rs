@@ -53,6 +53,7 @@ impl Machine {
     pub fn destroy_event(&mut self, handle: Handle) -> Status {
         self.event(handle)?;
         self.events.remove(&handle);
+        self.queried_events.remove(&handle);
         Ok(())
     }
 
@@ -111,6 +112,7 @@ impl Machine {
             polls,
             ..
         } = *event;
+        self.queried_events.insert(handle);
         self.poll(position.as_slice(), polls)?;
         self.health(context)
     }

@@ -58,6 +58,8 @@ pub struct Machine {
     pub memory: memory::Memory,
     pub streams: BTreeMap<Handle, queue::Stream>,
     pub events: BTreeMap<Handle, event::Event>,
+    /// The live events that have been queried since a test last asked.
+    pub queried_events: BTreeSet<Handle>,
     /// Each with its context.
     pub modules: BTreeMap<Handle, Handle>,
     /// Each with its module.
