@@ -39,3 +39,6 @@ jobs:
         with:
           init-shell: none
       - run: .ci/run ${{ matrix.step }}
+        env:
+          # GitHub runs a job as an ordinary user, so this one fixture is excused.
+          PINMEM_TEST_STRICT: root

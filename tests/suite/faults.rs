@@ -21,11 +21,7 @@ mod statuses;
 mod steps;
 mod workloads;
 
-use std::{
-    io::{self, Write},
-    process::{Command, Output},
-    thread,
-};
+use std::process::{Command, Output};
 
 use crate::support::output;
 
@@ -51,10 +47,4 @@ fn expect_silence(command: &mut Command, last_words: &str) {
         status.success() && stdout.contains(last_words) && stderr.is_empty(),
         "expected {last_words:?} and no complaint; {status}:\n{stdout}\n{stderr}"
     );
-}
-
-/// Says that this machine cannot run a case. It bypasses the harness, which would hide it.
-pub fn skip(why: &str) {
-    let test = thread::current();
-    let _ = writeln!(io::stderr(), "SKIPPED {}: {why}", test.name().unwrap_or(""));
 }

@@ -10,8 +10,7 @@ use tempfile::TempDir;
 use super::interrupted::{CHANGES, changing_calls, small_model};
 use super::{Store, usual_names};
 use crate::faults::intercept::{self, Answer, intercepting};
-use crate::faults::skip;
-use crate::support::{Rig, in_subprocess};
+use crate::support::{Rig, in_subprocess, skip};
 
 fn succeeds(command: &mut Command) -> bool {
     command.output().is_ok_and(|output| output.status.success())
@@ -42,6 +41,9 @@ fn mount_privately() -> bool {
 
 #[test]
 fn a_power_cut_leaves_the_old_checkpoint_or_the_new_and_after_the_save_the_new() {
+    if !intercept::is_possible() {
+        return;
+    }
     in_subprocess(|| {
         let images = TempDir::new().unwrap();
         let (image, cut) = (
@@ -52,16 +54,17 @@ fn a_power_cut_leaves_the_old_checkpoint_or_the_new_and_after_the_save_the_new()
             [(); 2].map(|()| Store::with_threads(Rig::simulated(""), 1));
         let folder = store.folder.path().to_owned();
         let mkfs = ["-q", "-b4096", "-Elazy_itable_init=0,lazy_journal_init=0"];
-        let possible = intercept::is_possible()
-            && mount_privately()
-            && succeeds(
-                Command::new("/sbin/mkfs.ext4")
-                    .args(mkfs)
-                    .arg(&image)
-                    .arg("12M"),
-            );
-        let Some(_disk) = possible.then(|| Mounted::new(&image, &folder)).flatten() else {
-            return skip("no image of ext4 can be mounted");
+        if !mount_privately() {
+            return skip("root", "only root can have mounts of its own");
+        }
+        let made = succeeds(
+            Command::new("/sbin/mkfs.ext4")
+                .args(mkfs)
+                .arg(&image)
+                .arg("12M"),
+        );
+        let Some(_disk) = made.then(|| Mounted::new(&image, &folder)).flatten() else {
+            return skip("ext4", "no image of ext4 can be made and mounted");
         };
         fs::remove_dir(store.path("lost+found")).unwrap();
         let models = [1, 2].map(small_model);

@@ -10,7 +10,7 @@ use super::{
     everything::{Everything, finish_and_release},
     expect_silence, limit_time,
 };
-use crate::support::{Machine, open, refused, subprocess};
+use crate::support::{Machine, open, refused, skip, subprocess};
 
 thread_local! {
     static KEPT: RefCell<Option<Everything>> = const { RefCell::new(None) };
@@ -169,12 +169,12 @@ fn after_a_reset_nothing_is_freed_with_a_driver_that_does_not_number_contexts() 
 /// What the two tests above take for granted, checked without resetting a real GPU.
 #[test]
 fn each_life_of_the_primary_context_has_its_own_id() {
+    if Machine::new().driver().version().major < 12 {
+        return skip("cuda-12", "an older driver does not number its contexts");
+    }
     silently(|| {
         let machine = Machine::new();
         let cu = machine.driver();
-        if cu.version().major < 12 {
-            return;
-        }
         ok!(cu.cuInit(0));
         let retain = || {
             let (mut context, mut id) = (null_mut(), 0);

@@ -11,7 +11,7 @@ use pinmem::{
 
 use super::fork::status_of_child;
 use super::{KIB, MIB};
-use crate::support::{Rig, in_subprocess, pattern, refused};
+use crate::support::{Rig, in_subprocess, pattern, refused, skip};
 
 /// Gives a child's wait status, and what it wrote to stderr.
 fn outcome_of_child(rig: &Rig, child: impl FnOnce()) -> (i32, String) {
@@ -82,7 +82,7 @@ fn where_a_fork_can_part_registered_memory_from_the_gpu_its_use_is_refused() {
         const UNAME26: libc::c_ulong = 0x0002_0000;
         // SAFETY: it only has the kernel give its release as 2.6 to this process.
         if unsafe { libc::personality(UNAME26) } < 0 {
-            return super::skip("the kernel's release cannot be disguised");
+            return skip("personality", "the kernel's release cannot be disguised");
         }
         let (rig, data) = (Rig::simulated(""), pattern(64 * KIB, 2));
         let (device, stream, mut gpu) = (&rig.device, &rig.stream, rig.gpu::<u8>(data.len()));

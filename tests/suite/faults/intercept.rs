@@ -121,7 +121,7 @@ pub fn is_possible() -> bool {
         false => Err(io::Error::other("Linux is older than 5.9")),
     };
     tried
-        .inspect_err(|why| super::skip(&format!("no seccomp listener: {why}")))
+        .inspect_err(|why| crate::support::skip("seccomp", &format!("no seccomp listener: {why}")))
         .is_ok()
 }
 

@@ -18,8 +18,8 @@ use pinmem::{
 };
 
 use super::intercept::{self, Answer, intercepting};
-use super::{KIB, MIB, limit_time, skip};
-use crate::support::{Machine, Rig, in_subprocess, pattern, refused};
+use super::{KIB, MIB, limit_time};
+use crate::support::{Machine, Rig, in_subprocess, pattern, refused, skip};
 
 const LEN: usize = 4 * MIB;
 
@@ -32,9 +32,9 @@ fn in_memory(path: &Path) -> Option<bool> {
     }
 }
 
-/// A writable folder on tmpfs, or on a disk.
+/// A writable folder on tmpfs, or on a disk. If there is none, the test is reported as skipped.
 pub fn folder(tmpfs: bool) -> Option<PathBuf> {
-    let beside_suite = env::current_exe().ok()?.with_file_name("");
+    let beside_suite = env::current_exe().unwrap().with_file_name("");
     let folders = [
         "/dev/shm".into(),
         beside_suite,
@@ -44,13 +44,18 @@ pub fn folder(tmpfs: bool) -> Option<PathBuf> {
     let suits = |folder: &PathBuf| {
         in_memory(folder) == Some(tmpfs) && tempfile::tempfile_in(folder).is_ok()
     };
-    folders.into_iter().find(suits)
+    let found = folders.into_iter().find(suits);
+    if found.is_none() {
+        let fixture = if tmpfs { "tmpfs" } else { "disk" };
+        skip(fixture, "no writable folder on that kind of file system");
+    }
+    found
 }
 
 /// Runs `test` in a subprocess, with a file and its contents.
 fn with_file(tmpfs: bool, test: impl FnOnce(&Rig, &File, &[u8])) {
     let Some(folder) = folder(tmpfs) else {
-        return skip("no writable folder on that kind of file system");
+        return;
     };
     in_subprocess(|| {
         limit_time();
@@ -308,7 +313,10 @@ fn registering_a_mapping_reads_no_list_of_all_the_others() {
             .map_while(|part| part.parse::<u32>().ok())
             .lt([6, 11])
         {
-            return skip("Linux can be asked about one mapping only from 6.11 on");
+            return skip(
+                "linux-6.11",
+                "Linux can be asked about one mapping only from 6.11 on",
+            );
         }
         // The simulator's own registration reads that list, so the call is made to fail before it.
         let rig = Rig::simulated("fail=cuMemHostRegister:999");

@@ -28,9 +28,8 @@ use super::{
     intercept::{self, Answer, intercepting, opened_path},
     limits::turned_down,
     mapped_files::{folder, read_only, writable},
-    skip,
 };
-use crate::support::{Rig, eventually, in_subprocess, pattern, refused};
+use crate::support::{Rig, eventually, in_subprocess, pattern, refused, skip};
 
 const LEN: usize = 16 * MIB;
 
@@ -92,11 +91,7 @@ fn read_every_page(bytes: &[u8]) {
 
 /// A file of `LEN` bytes, on tmpfs or on a disk. Its pages are all in RAM, or none is.
 fn file(tmpfs: bool, in_ram: bool) -> Option<NamedTempFile> {
-    let Some(folder) = folder(tmpfs) else {
-        skip("no writable folder on that kind of file system");
-        return None;
-    };
-    let mut file = NamedTempFile::new_in(folder).unwrap();
+    let mut file = NamedTempFile::new_in(folder(tmpfs)?).unwrap();
     file.as_file().set_len(LEN as u64).unwrap();
     if in_ram {
         file.write_all(&pattern(LEN, 1)).unwrap();
@@ -223,7 +218,7 @@ fn a_file_of_another_user_needs_room_unless_tmpfs_holds_it() {
         };
         for file in [cold.as_file(), held.as_file()] {
             if fchown(file, Some(65533), None).is_err() {
-                return skip("only root can give a file away");
+                return skip("root", "only root can give a file away");
             }
             file.set_permissions(PermissionsExt::from_mode(0o644))
                 .unwrap();
@@ -288,7 +283,7 @@ fn a_hugetlb_mapping_needs_no_ordinary_memory() {
             .map_anon()
         {
             Ok(map) => needs_no_room(rig, &map),
-            Err(why) => skip(&format!("no hugetlb mappings: {why}")),
+            Err(why) => skip("hugetlb", &format!("no hugetlb mappings: {why}")),
         }
     });
 }

@@ -3,7 +3,7 @@
 use std::{fs, os::unix::fs::PermissionsExt, os::unix::process::CommandExt, process::Command};
 
 use super::{Server, assert_healthy, assert_only, ids, json, text};
-use crate::support::cli;
+use crate::support::{cli, skip};
 
 #[test]
 fn a_named_driver_that_is_absent_never_falls_back() {
@@ -32,7 +32,7 @@ fn a_search_that_finds_no_driver_says_what_to_do() {
     let container = Server::new();
     let report = json(&mut search(&container));
     if report["driver"]["status"] != "not_found" {
-        return eprintln!("skipped: this machine has a driver");
+        return skip("no-driver", "this machine has a driver");
     }
     assert_only(&report, "no_driver", "535.54.03 is loaded", "--gpus all");
     let text = text(&mut search(&container));

@@ -33,7 +33,10 @@ fn the_folder_comes_first_is_private_and_is_never_where_others_could_remake_it()
         [("a", 0o700), ("b", 0o1777), ("c:d", 0o700)].map(|(name, mode)| safe_place(name, mode));
     let is_open = |folder: &Path| fs::metadata(folder).unwrap().permissions().mode() & 0o022 != 0;
     if private.path().ancestors().any(is_open) {
-        return crate::faults::skip("this user can write only below a folder such as /tmp");
+        return crate::support::skip(
+            "private-folder",
+            "this user can write only below a folder such as /tmp",
+        );
     }
     let in_sticky = sticky.path().join("mine");
     fs::DirBuilder::new()

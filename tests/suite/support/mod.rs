@@ -4,6 +4,7 @@
 mod calls;
 mod cost;
 mod data;
+mod fixtures;
 mod library;
 mod machine;
 mod process;
@@ -15,6 +16,7 @@ use std::{
 
 pub use cost::{assert_linear, peak_memory_of};
 pub use data::{assert_same, file_of, pattern, wipe};
+pub use fixtures::skip;
 pub use library::{KERNELS, Rig, check, open, options, refused};
 pub use machine::Machine;
 pub use process::{cli, in_subprocess, output, simulate, simulated_cli, subprocess};

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{PATIENCE, on_gpu};
+use super::{PATIENCE, fixtures, on_gpu};
 
 /// Holds the name of the one test that a child of the suite is to run.
 const CHILD: &str = "PINMEM_TEST_CHILD";
@@ -126,4 +126,6 @@ pub fn in_subprocess(body: impl FnOnce()) {
         status.success() && text.contains(" 1 passed"),
         "in a subprocess, {status}:\n{text}"
     );
+    let skipped = text.lines().filter(|it| it.starts_with(fixtures::SKIPPED));
+    skipped.for_each(fixtures::report);
 }
