@@ -4,6 +4,7 @@ mod foreign;
 mod races;
 mod rows;
 mod tables;
+mod within;
 
 use std::ops::Range;
 
