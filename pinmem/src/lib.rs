@@ -111,10 +111,10 @@ pub use os::limits::MemoryLimits;
 #[cfg(feature = "pool")]
 pub use pool::{GrowableBuffer, Pool, PoolOptions, PoolStats};
 #[cfg(feature = "staging")]
-pub use staging::{Progress, Stager, StagerOptions, StagingPlan};
+pub use staging::{FileRange, Progress, Stager, StagerOptions, StagingPlan};
 pub use transfer::{
-    Buffers, DeviceDest, DeviceSource, Endpoint, Event, HostDest, HostSource, KernelArg, Part,
-    Scope, Stream, Transfer,
+    AnyDest, AnySource, Buffers, DeviceDest, DeviceSource, Endpoint, Event, HostDest, HostSource,
+    KernelArg, Part, Scope, Stream, Transfer,
 };
 #[cfg(feature = "async")]
 pub use transfer::{EventFuture, TransferFuture};

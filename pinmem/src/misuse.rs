@@ -157,6 +157,21 @@ cases! {
     freeing_a_buffer_that_is_in_a_plan, E0505:
         "let mut plan = StagingPlan::new(); plan.upload(&plain, &mut gpu);"
         ["drop(gpu);", "drop(host);"] "Stager::new(&device).run(&stream, plan)?;";
+    a_planned_copy_into_shared_memory, E0277:
+        "StagingPlan::new().copy(&gpu," ["&host", "&mut host"] ");";
+    a_read_of_pinned_memory_that_a_plan_will_write, E0502:
+        "let file = std::fs::File::open(\"a\")?; let mut plan = StagingPlan::new();
+         plan.copy(FileRange::new(&file, 0, 1), &mut host);"
+        ["host[0]", "plain[0]"] "+ 1; Stager::new(&device).run(&stream, plan)?;";
+    a_planned_copy_between_files, E0080:
+        "let file = std::fs::File::open(\"a\")?; let range = FileRange::<u8>::new(&file, 0, 1);
+         StagingPlan::new().copy(range," ["range", "&mut host"] ");";
+    a_file_on_a_stream, E0277:
+        "let file = std::fs::File::open(\"a\")?;
+         stream.upload_blocking(" ["FileRange::<u8>::new(&file, 0, 1)", "&host"] ", gpu)?;";
+    a_loan_of_a_file, E0080:
+        "let file = std::fs::File::open(\"a\")?;
+         stream.scope(|s| s.lend(" ["FileRange::<u8>::new(&file, 0, 1)", "&host"] ", |_| Ok(())).map(drop))?;";
     a_planned_upload_into_shared_device_memory, E0277:
         "StagingPlan::new().upload(&plain," ["&gpu", "&mut gpu"] ");";
 }
@@ -207,6 +222,8 @@ cases! {
 cases! {
     an_upload_of_an_arena, E0277:
         "let arena = Arena::new(&device, 8)?;" ["stream.upload(arena, gpu)", "stream.lend(arena, |_| Ok(()))"] "?;";
+    an_arena_in_a_plan, E0277:
+        "let arena = Arena::new(&device, 8)?; StagingPlan::new().copy(" ["&arena", "&host"] ", gpu);";
     a_download_into_an_arena, E0277:
         "let arena = Arena::new(&device, 8)?; stream.download(gpu," ["arena", "host"] ")?;";
     a_reset_under_a_live_reference, E0502:

@@ -1,5 +1,6 @@
 //! Staged transfers of ordinary memory, files, readers and writers.
 
+mod any_end;
 mod direct;
 mod loaded;
 mod plan;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::api::{Current, pinned_ranges};
 use crate::error::Result;
-use crate::memory::{Home, Span};
+use crate::memory::Span;
 
 /// Host addresses that are all reached in the same way.
 #[derive(Clone, Copy, Default)]
@@ -36,7 +36,7 @@ impl<'a> HostMap<'a> {
     /// The extent around `address`, which lies in the buffer `within`.
     pub fn find(&mut self, address: u64, within: Span) -> Result<Extent> {
         // In a copy within the GPU, the source stands in for the host.
-        if let Home::Device(_) = within.home {
+        if within.is_on_device() {
             let (start, end) = (within.address, within.address + within.bytes as u64);
             return Ok(Extent {
                 start,

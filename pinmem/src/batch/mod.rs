@@ -8,6 +8,8 @@ mod router;
 
 use self::host_map::HostMap;
 pub(crate) use self::router::Router;
+#[cfg(feature = "staging")]
+pub(crate) use self::router::VECTOR;
 use crate::api::{Current, Direction, INVALID_VALUE, RawStream, Strided};
 use crate::error::Result;
 use crate::memory::Layout;

@@ -23,7 +23,7 @@ const FEWEST_FOR_KERNEL: usize = 8;
 const LONGEST_ROW: usize = 16 << 10;
 
 /// The size of the kernel's widest access.
-const VECTOR: usize = 16;
+pub(crate) const VECTOR: usize = 16;
 
 /// The GPU is idle until the first launch, so that one is short.
 const FIRST_LAUNCH_ROWS: usize = 2000;

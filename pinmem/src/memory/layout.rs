@@ -46,6 +46,10 @@ impl Span {
         self.address as usize..self.address as usize + self.bytes
     }
 
+    pub fn is_on_device(self) -> bool {
+        matches!(self.home, Home::Device(_))
+    }
+
     /// The `bytes` that start `skipped` bytes into it.
     #[inline(always)]
     pub fn part(mut self, skipped: usize, bytes: usize) -> Self {
@@ -223,7 +227,8 @@ impl<'a> Layout<'a> {
     #[inline]
     pub(crate) fn check_fits(&self, dest: &Layout<'_>) -> Result<()> {
         let (from, to) = (self.len, dest.len);
-        if from == to {
+        // Elements of no size must be as many too. Those of a checkpoint's two ends differ in type.
+        if self.bytes() == dest.bytes() && (from == to || self.item != dest.item) {
             return Ok(());
         }
         let in_pieces = !self.is_one_range() || !dest.is_one_range();

@@ -4,6 +4,8 @@
 pub(crate) mod barrier;
 mod cgroup;
 #[cfg(feature = "staging")]
+pub(crate) mod file_mapping;
+#[cfg(feature = "staging")]
 pub(crate) mod files;
 pub(crate) mod fork;
 pub(crate) mod limits;

@@ -2,7 +2,7 @@
 //!
 //! Direct I/O takes only whole blocks, at aligned places in the file and in memory. The caller lays
 //! data out in the ring as it lies within the file's blocks, so all of a range can go directly but
-//! a partial block at either end.
+//! a partial block at either end. Ranges that do not lie so take a slower way.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -11,17 +11,28 @@ use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 #[cfg(windows)]
 use std::os::windows::fs::FileExt;
+use std::sync::OnceLock;
 
 use super::copy::Stores;
 use super::io::{ENDED, FULL, Outcome, repeat};
 use super::tuning::ALIGN;
 use crate::error::{Error, Result};
+use crate::os::file_mapping::FileMapping;
 use crate::os::files;
 
-/// A file, with what a transfer must know of it.
-#[derive(Clone, Copy)]
+/// The most that a direct read takes by way of a buffer of its own.
+const LONGEST_DETOUR: usize = 256 << 10;
+
+/// A file of a plan.
 pub(super) struct OpenFile<'a> {
     pub file: &'a File,
+    pub facts: FileFacts,
+    /// Made when rows are first read, and `None` if the system refuses it.
+    pub mapping: OnceLock<Option<FileMapping>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct FileFacts {
     /// The same for every handle of one file on Unix, and elsewhere for one handle.
     pub identity: (u64, u64),
     /// The size of its blocks if it is open for direct I/O: a power of two, and at least [`ALIGN`].
@@ -40,21 +51,30 @@ impl<'a> OpenFile<'a> {
         #[cfg(not(unix))]
         let identity = (0, std::ptr::from_ref(file).addr() as u64);
         let flags = files::flags(file).map_err(|cause| Error::io("fcntl", cause))?;
-        Ok(Self {
-            file,
+        let facts = FileFacts {
             identity,
             block: flags.direct_align.map(|align| align.max(ALIGN)),
             appends: flags.append,
+        };
+        Ok(Self {
+            file,
+            facts,
+            mapping: OnceLock::new(),
         })
     }
 
-    /// For a direct file, `to` lies as far past a multiple of its block size as `offset` does.
-    pub fn read(&self, offset: u64, to: &mut [u8], stores: Stores) -> Outcome {
+    /// Fills `to` by `read`, which takes bytes from this file, so that `to` gets them by `stores`.
+    pub fn read(
+        &self,
+        to: &mut [u8],
+        stores: Stores,
+        read: impl FnOnce(&mut [u8]) -> Outcome,
+    ) -> Outcome {
         thread_local!(static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
 
         // Direct I/O involves no stores of the CPU's.
-        if stores == Stores::Cached || self.block.is_some() {
-            return self.read_in_place(offset, to);
+        if stores == Stores::Cached || self.facts.block.is_some() {
+            return read(to);
         }
         // The kernel copies through the caches, so it gets a buffer that stays in this core's, and
         // we copy on from there. A thread that is ending may have lost its buffer, and then makes
@@ -64,31 +84,40 @@ impl<'a> OpenFile<'a> {
         // Windows does not tell us of an unbuffered file, which needs the alignment that `to` has.
         let skew = to.as_ptr().addr().wrapping_sub(scratch.as_ptr().addr()) % ALIGN;
         let buffer = &mut scratch[skew..skew + to.len()];
-        let outcome = self.read_in_place(offset, buffer);
+        let outcome = read(buffer);
         let read = outcome.as_ref().map_or_else(|it| it.offset, |()| to.len());
         stores.copy(&mut to[..read], &buffer[..read]);
         _ = SCRATCH.try_with(|cell| cell.set(scratch));
         outcome
     }
 
-    fn read_in_place(&self, offset: u64, to: &mut [u8]) -> Outcome {
+    pub fn read_at(&self, offset: u64, to: &mut [u8]) -> Outcome {
         repeat("read", to.len(), ENDED, |done| {
             let (offset, to) = (offset + done as u64, &mut to[done..]);
             let (len, skew) = self.next_step(offset, to.len());
-            let Some((skew, size)) = skew.zip(self.block) else {
-                return read_at(self.file, &mut to[..len], offset);
+            let is_aligned = |block| {
+                (to.as_ptr().addr())
+                    .wrapping_sub(offset as usize)
+                    .is_multiple_of(block)
             };
-            let mut room = vec![0; 2 * size];
-            let start = room.as_ptr().addr().wrapping_neg() % size;
-            let block = &mut room[start..start + size];
-            let end = read_at(self.file, block, offset - skew as u64)?;
+            let (block, skew, len) = match (self.facts.block, skew) {
+                (Some(block), _) if !is_aligned(block) => {
+                    (block, skew.unwrap_or(0), to.len().min(LONGEST_DETOUR))
+                }
+                (Some(block), Some(skew)) => (block, skew, len),
+                _ => return read_at(self.file, &mut to[..len], offset),
+            };
+            let size = (skew + len).next_multiple_of(block);
+            let mut room = vec![0; size + block];
+            let start = room.as_ptr().addr().wrapping_neg() % block;
+            let blocks = &mut room[start..start + size];
+            let end = read_at(self.file, blocks, offset - skew as u64)?;
             let count = end.saturating_sub(skew).min(len);
-            to[..count].copy_from_slice(&block[skew..skew + count]);
+            to[..count].copy_from_slice(&blocks[skew..skew + count]);
             Ok(count)
         })
     }
 
-    /// For a direct file, `from` lies as far past a multiple of its block size as `offset` does.
     pub fn write(&self, offset: u64, from: &[u8]) -> Outcome {
         repeat("write", from.len(), FULL, |done| {
             let (offset, from) = (offset + done as u64, &from[done..]);
@@ -101,9 +130,9 @@ impl<'a> OpenFile<'a> {
             if skew.is_some() {
                 return cached();
             }
-            // A limit on the file's size cuts a write short, and "invalid" is all that direct I/O
-            // then says. Through the page cache the write either works or fails with its real cause.
-            write().or_else(|cause| match (cause.kind(), self.block) {
+            // "Invalid" is all that direct I/O says to memory that is not aligned, or when a limit on
+            // the file's size cuts a write short. Through the page cache the write either works or fails with its real cause.
+            write().or_else(|cause| match (cause.kind(), self.facts.block) {
                 (io::ErrorKind::InvalidInput, Some(_)) => cached(),
                 _ => Err(cause),
             })
@@ -113,7 +142,7 @@ impl<'a> OpenFile<'a> {
     /// How many of `len` bytes at `offset` one call can move. If they are only part of a direct
     /// file's block, also how far into the block they start.
     fn next_step(&self, offset: u64, len: usize) -> (usize, Option<usize>) {
-        let Some(block) = self.block else {
+        let Some(block) = self.facts.block else {
             return (len, None);
         };
         match (offset % block as u64) as usize {
@@ -126,7 +155,7 @@ impl<'a> OpenFile<'a> {
 /// Fills `to` from `offset` in a file that is not direct, whatever the file's own position is.
 #[cfg(feature = "safetensors")]
 pub(crate) fn read_exact_at(file: &File, offset: u64, to: &mut [u8]) -> Result<()> {
-    let read = OpenFile::inspect(file)?.read_in_place(offset, to);
+    let read = OpenFile::inspect(file)?.read_at(offset, to);
     read.map_err(|failure| failure.error)
 }
 

@@ -3,8 +3,8 @@
 //! | Word | Meaning |
 //! |---|---|
 //! | Entry | One copy in a plan. The public names and messages call it a piece |
-//! | Near end | The end of an entry that the CPU reads into the ring, or writes from it |
-//! | Far end | The other end, which the GPU copies to or from the ring |
+//! | Near end | The end of an entry that is a file, a reader or a writer, or else its host memory or source |
+//! | Far end | The other end: device memory, which the GPU copies to or from the ring, or host memory |
 //! | Route | Entries of one direction, laid end to end so that they move as one |
 //! | Position | A byte's place in its route |
 //! | Track | What the positions of a route stand for at its near ends, or at its far ends |
@@ -19,11 +19,12 @@
 //! 2. The plan checks its entries and sorts them into `route`s, with a `track` for each end.
 //! 3. The `ring` starts a job for each route, with the sizes and threads that `tuning` gives it.
 //! 4. In a `job`, the caller and the `workers` do the tasks that the `scheduler` deals out.
-//! 5. The route's `carrier` moves each task's bytes, by `copy`, `file` and `io`, or by the GPU.
+//! 5. The route's `carrier` moves each task's bytes, by `copy`, `file`, `rows` and `io`, or by the GPU.
 
 mod carrier;
 mod copy;
 mod file;
+mod file_range;
 mod io;
 mod job;
 #[cfg(all(test, pinmem_shuttle))]
@@ -33,6 +34,7 @@ mod plan;
 mod progress;
 mod ring;
 mod route;
+mod rows;
 mod scheduler;
 mod stager;
 mod track;
@@ -41,6 +43,7 @@ mod workers;
 
 #[cfg(feature = "safetensors")]
 pub(crate) use file::read_exact_at;
+pub use file_range::FileRange;
 pub use options::StagerOptions;
 pub use plan::StagingPlan;
 pub use progress::Progress;

@@ -7,21 +7,24 @@ use super::route::{Name, Routes};
 use crate::api::Direction;
 use crate::error::Result;
 use crate::memory::Home;
-use crate::transfer::endpoint::sealed::{Locate, Submission};
-use crate::transfer::{DeviceDest, DeviceSource};
+use crate::transfer::endpoint::direction;
+use crate::transfer::endpoint::sealed::{Locate, Side, Submission};
+use crate::transfer::{AnyDest, AnySource, DeviceDest, DeviceSource};
 
-/// Many ranges of slices and files, each with its own device memory, for
+/// Many copies between files, host memory and device memory, for
 /// [`Stager::run`](crate::Stager::run) to move in one pipeline.
 ///
 /// A single call of a stager starts with an idle link and waits for its last copy, which for a
 /// tensor of a few MiB takes most of the time. A plan pays that once. Neighbouring pieces share
 /// reads, writes and copies, and separate files are written in parallel.
 ///
-/// The methods are the stager's own, but they only add a piece to the list. Pieces are numbered
-/// from 0 as they are added, which is how [`Error::piece`](crate::Error::piece) names one. Uploads and downloads may be
-/// mixed: where the direction changes, the earlier pieces arrive before the later ones start.
+/// [`copy`](Self::copy) takes any two ends, and the other methods are the stager's own. Each only
+/// adds a piece to the list. Pieces are numbered from 0 as they are added, which is how
+/// [`Error::piece`](crate::Error::piece) names one. Directions may be mixed: a piece that reads a
+/// file sees what earlier pieces wrote there, and none of what later ones write.
 ///
-/// Every piece passes through the stager's ring, even a slice that is pinned already.
+/// Every piece between the host and the GPU passes through the stager's ring, even if its memory is
+/// pinned already.
 ///
 /// # Examples
 /// ```
@@ -61,9 +64,49 @@ impl<'a> StagingPlan<'a> {
         Self::default()
     }
 
+    /// Adds a copy between any two ends of one length: host memory, pinned or not, device memory, or a
+    /// [`FileRange`](crate::FileRange), whole or as [`Pieces`](crate::Pieces) or
+    /// [`Rows`](crate::Rows). Only a copy from a file to a file does not compile.
+    ///
+    /// The plan drops the ends when it has run, so pass by reference what you want to keep.
+    ///
+    /// # Examples
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # use std::io::Write;
+    /// # let device = Device::new(0)?;
+    /// # let (stream, mut stager) = (Stream::new(&device)?, Stager::new(&device));
+    /// let mut file = tempfile::tempfile()?;
+    /// file.write_all(b"abcdefghijkl")?;
+    /// let mut last_row = PinnedBuffer::<u8>::zeroed(&device, 4)?;
+    /// let mut two_columns = DeviceBuffer::<u8>::zeroed(&device, 6)?;
+    ///
+    /// let mut plan = StagingPlan::new();
+    /// plan.copy(FileRange::new(&file, 8, 4), &mut last_row)
+    ///     .copy(Rows::new(FileRange::new(&file, 0, 12), 2, 4), &mut two_columns);
+    /// stager.run(&stream, plan)?;
+    /// assert_eq!(&*last_row, b"ijkl");
+    /// assert_eq!(two_columns.to_vec()?, b"abefij");
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn copy<S, D>(&mut self, source: S, dest: D) -> &mut Self
+    where
+        S: AnySource + 'a,
+        D: AnyDest<Item = S::Item> + 'a,
+    {
+        const {
+            assert!(
+                !(S::Side::FILE && D::Side::FILE),
+                "a plan cannot copy from a file to a file; use `std::io::copy`"
+            )
+        };
+        self.add(source, dest, direction::<S, D>())
+    }
+
     /// Adds a copy of a slice to the GPU.
     pub fn upload<D: DeviceDest + 'a>(&mut self, host: &'a [D::Item], device: D) -> &mut Self {
-        self.add(host, device, Direction::Upload)
+        self.copy(host, device)
     }
 
     /// Adds a copy from the GPU to a slice.
@@ -87,7 +130,7 @@ impl<'a> StagingPlan<'a> {
         device: S,
         host: &'a mut [S::Item],
     ) -> &mut Self {
-        self.add(device, host, Direction::Download)
+        self.copy(device, host)
     }
 
     /// Adds a read that fills `device` from the bytes of `file` that start at `offset`.
@@ -136,7 +179,7 @@ impl<'a> StagingPlan<'a> {
         self.entries.is_empty()
     }
 
-    pub(super) fn add(
+    pub(crate) fn add(
         &mut self,
         source: impl Locate + 'a,
         mut dest: impl Locate + 'a,
@@ -191,7 +234,7 @@ impl<'a> StagingPlan<'a> {
         let mut routes = Routes::default();
         for (number, entry) in self.entries.iter_mut().enumerate() {
             routes.entry = number;
-            entry(submission, &mut routes).map_err(|error| name(error, number))?;
+            entry(submission, &mut routes).map_err(|error| name(error, routes.entry))?;
         }
         routes.refuse_overlaps(name).map(|()| routes)
     }

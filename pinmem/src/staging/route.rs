@@ -6,11 +6,13 @@ use std::collections::btree_map::Entry;
 use std::ops::Range;
 use std::ptr;
 
-use super::file::OpenFile;
+use super::file::{FileFacts, OpenFile};
 use super::track::Track;
-use super::tuning::ALIGN;
+use super::tuning::{ALIGN, ALIGNED_FROM};
 use crate::api::Direction;
+use crate::batch::VECTOR;
 use crate::error::{Error, Result};
+use crate::memory::layout::for_each_pair;
 use crate::memory::{Home, Layout, Span};
 
 /// Says in an error which entry it concerns.
@@ -26,9 +28,10 @@ pub(super) struct Route {
     phase: usize,
     pub near: Track,
     pub far: Track,
-    /// Whether a far end is `Pieces` or `Rows`, and whether one keeps off the multiprocessors.
+    /// Whether any far end is host memory.
+    pub reaches_host: bool,
+    /// Whether a far end is `Pieces` or `Rows`.
     pub scattered: bool,
-    pub copy_engines_only: bool,
     /// The number and the positions of each entry.
     entries: Vec<(usize, Range<usize>)>,
 }
@@ -64,10 +67,15 @@ pub(crate) struct Routes<'a> {
     pub(super) files: BTreeMap<usize, OpenFile<'a>>,
     /// Device memory to fill with a value before any route starts.
     pub(super) fills: Vec<(Span, Vec<u8>)>,
+    /// The copies within the GPU, each from one span to another. They need no ring.
+    pub(super) within: Vec<[Span; 2]>,
+    /// Whether any end keeps the plan off the multiprocessors.
+    pub(super) copy_engines_only: bool,
+    pub(super) has_direct_file: bool,
     /// The bytes of all entries.
     pub(super) bytes: usize,
-    /// The number of the entry that is being added.
-    pub(super) entry: usize,
+    /// The number by which errors know the copies that are added next. It must never fall.
+    pub entry: usize,
     direction: Option<Direction>,
     phase: usize,
     /// The routes of this phase, by the identity of the file that they write.
@@ -79,19 +87,26 @@ impl<'a> Routes<'a> {
     pub fn add(&mut self, from: &Layout<'_>, to: &Layout<'_>, direction: Direction) -> Result<()> {
         from.check_fits(to)?;
         let (near, far) = (direction.host_end(from, to), direction.host_end(to, from));
+        self.bytes = (self.bytes.checked_add(to.bytes()))
+            .filter(|&bytes| bytes <= isize::MAX as usize)
+            .ok_or_else(|| Error::invalid("the plan's pieces overflow the address space"))?;
+        (self.fills).extend(to.fills().map(|(span, value)| (span, value.to_vec())));
+        self.copy_engines_only |=
+            from.selection.copy_engines_only || to.selection.copy_engines_only;
+        if direction == Direction::Within {
+            return for_each_pair(from, to, |pair, _| {
+                self.within.push(pair);
+                Ok(())
+            });
+        }
         if self.direction.replace(direction) != Some(direction) {
             self.open.clear();
             self.phase += 1;
         }
         let file = self.inspect(near.buffers(), direction)?;
-        self.fills
-            .extend(far.fills().map(|(span, value)| (span, value.to_vec())));
         if far.bytes() == 0 {
             return Ok(());
         }
-        self.bytes = (self.bytes.checked_add(far.bytes()))
-            .filter(|&bytes| bytes <= isize::MAX as usize)
-            .ok_or_else(|| Error::invalid("the plan's pieces overflow the address space"))?;
         let written = file.filter(|_| direction == Direction::Download);
         let number = self.open.entry(written.map(|file| file.identity));
         let number = *number.or_insert(self.routes.len());
@@ -108,31 +123,32 @@ impl<'a> Routes<'a> {
         if let Some(block) = file.and_then(|file| file.block) {
             // A route's positions are aligned as the ring is. This gap aligns them as the file is.
             start += (near.span().address as usize).wrapping_sub(start) % block;
+        } else if start > 0 && far.bytes() >= ALIGNED_FROM && far.span().is_on_device() {
+            start += (far.span().address as usize).wrapping_sub(start) % VECTOR;
         }
         route.near.push(start, near);
         route.far.push(start, far);
+        route.reaches_host |= !far.span().is_on_device();
         route.scattered |= !far.is_one_range();
-        route.copy_engines_only |=
-            from.selection.copy_engines_only || to.selection.copy_engines_only;
         route.entries.push((self.entry, start..start + far.bytes()));
         Ok(())
     }
 
     /// Looks at those of a near end's buffers that are files, once each, and gives the first.
-    fn inspect(&mut self, buffers: &[Span], direction: Direction) -> Result<Option<OpenFile<'a>>> {
+    fn inspect(&mut self, buffers: &[Span], direction: Direction) -> Result<Option<FileFacts>> {
         let mut first = None;
         for span in buffers {
             // The buffers of one end are all files or none.
             let Home::File(address) = span.home else {
                 break;
             };
+            // SAFETY: the endpoint borrows the file, and the plan holds it for `'a`.
+            let file = unsafe { &*ptr::with_exposed_provenance(address) };
             let file = match self.files.entry(address) {
-                Entry::Occupied(known) => *known.get(),
-                // SAFETY: the endpoint borrows the file, and the plan holds it for `'a`.
-                Entry::Vacant(new) => *new.insert(OpenFile::inspect(unsafe {
-                    &*ptr::with_exposed_provenance(address)
-                })?),
+                Entry::Occupied(known) => known.get().facts,
+                Entry::Vacant(new) => new.insert(OpenFile::inspect(file)?).facts,
             };
+            self.has_direct_file |= file.block.is_some();
             if file.appends && direction == Direction::Download {
                 return Err(Error::invalid(
                     "a file open for appending takes no write at an offset; use `download_writer`",
@@ -145,7 +161,7 @@ impl<'a> Routes<'a> {
 
     /// What the ring must be aligned to, so that it suits every file.
     pub(super) fn align(&self) -> usize {
-        (self.files.values().filter_map(|file| file.block)).fold(ALIGN, usize::max)
+        (self.files.values().filter_map(|file| file.facts.block)).fold(ALIGN, usize::max)
     }
 
     /// The borrow checker keeps destinations in memory apart, but it cannot see into a file.
@@ -153,7 +169,7 @@ impl<'a> Routes<'a> {
         let mut places = Vec::new();
         for route in self.routes.iter().filter(|route| route.writes_a_file) {
             for (position, span) in route.near.spans(0..route.len()) {
-                let file = (route.phase, self.file(span).map(|file| file.identity));
+                let file = (route.phase, self.file(span).map(|file| file.facts.identity));
                 places.push((file, span.address, span.bytes as u64, position, route));
             }
         }
@@ -174,7 +190,7 @@ impl<'a> Routes<'a> {
     }
 
     /// The file that `span` is in, if it is in one.
-    pub(super) fn file(&self, span: Span) -> Option<&OpenFile<'_>> {
+    pub(super) fn file(&self, span: Span) -> Option<&OpenFile<'a>> {
         match span.home {
             Home::File(address) => self.files.get(&address),
             _ => None,

@@ -5,6 +5,7 @@ use std::fmt;
 use std::fs::File;
 use std::io::{Read, Write};
 
+use super::carrier::prepare;
 use super::io;
 use super::job::Handler;
 use super::plan::StagingPlan;
@@ -185,11 +186,7 @@ impl Stager {
         P: AsRef<[D::Item]> + ?Sized + 'a,
     {
         let mut plan = StagingPlan::new();
-        plan.add(
-            Pieces::new(pieces.into_iter().map(P::as_ref)),
-            device,
-            Direction::Upload,
-        );
+        plan.copy(Pieces::new(pieces.into_iter().map(P::as_ref)), device);
         self.run_plan(stream, plan, None, UNNAMED)
     }
 
@@ -345,7 +342,8 @@ impl Stager {
     /// Moves every piece of `plan` in one pipeline. [`StagingPlan`] has an example.
     ///
     /// # Errors
-    /// Those of the method that each piece is named after, and
+    /// [`LengthMismatch`](crate::ErrorKind::LengthMismatch) if the ends of a piece differ in length,
+    /// those of [`upload_file`](Self::upload_file) and [`download_file`](Self::download_file), and
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if two pieces would write the same bytes of
     /// a file with no upload between them. All pieces are checked before any moves.
     ///
@@ -368,15 +366,11 @@ impl Stager {
     ) -> Result<()> {
         let submission = self.begin(stream)?;
         let routes = &plan.routes(&submission, name)?;
-        let (current, stream) = (&submission.current, &*stream.raw);
-        if !routes.fills.is_empty() {
-            // SAFETY: the plan holds the memory, and `finish` waits for any fill that has started.
-            let filled = routes.fills.iter().try_for_each(|(span, value)| unsafe {
-                current.enqueue_fill(stream, span.address, span.bytes, value)
-            });
-            filled.and(stream.finish(current))?;
-        }
         let count = &progress::counter(self.observer.as_ref(), routes.bytes);
+        // SAFETY: the plan holds the ends until this function returns.
+        unsafe { prepare(&submission, routes, count) }
+            .map_err(|error| name(error.resume_from(0), 0))?;
+        let stream = &*stream.raw;
         let jobs = Jobs {
             stream,
             routes,

@@ -58,6 +58,11 @@ const FEWEST_READERS: usize = 4;
 /// writing past the caches than through them.
 const FEW_THREADS: usize = 4;
 
+/// The copy kernel is several times as slow where a piece's two ends are aligned differently. So an
+/// entry of this size starts where the ring is aligned as its device memory is, although the gap
+/// before it then costs a read or write of its own.
+pub(super) const ALIGNED_FROM: usize = 32 << 10;
+
 /// What a stager may use.
 #[derive(Clone, Copy)]
 pub(super) struct Limits {

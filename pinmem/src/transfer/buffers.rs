@@ -58,6 +58,7 @@ impl<E: Endpoint> Buffers for E {
 
     fn args(&mut self, submission: &Submission<'_>) -> Result<Self::Args> {
         const { assert_one_range::<E>() };
+        const { assert!(!E::Side::FILE, "a file cannot be lent to a kernel") };
         let layout = self.locate_mut(submission)?;
         let loan = REGISTRY.access(layout.buffers(), AccessKind::Loan)?;
         submission.loans.borrow_mut().extend(loan);

@@ -52,14 +52,28 @@ pub(crate) mod sealed {
     /// Where an endpoint's bytes live, as a type.
     pub trait Side {
         const GPU: bool = false;
+        const FILE: bool = false;
     }
+
+    /// The sides that a copy can read or write.
+    pub trait Copyable: Side {}
 
     pub enum Host {}
     pub enum Gpu {}
     /// Host memory that is only for lending: a copy of it would be meaningless.
     #[cfg(feature = "arena")]
     pub enum InPlace {}
+    #[cfg(feature = "staging")]
+    pub enum Disk {}
 
+    impl Copyable for Host {}
+    impl Copyable for Gpu {}
+    #[cfg(feature = "staging")]
+    impl Copyable for Disk {}
+    #[cfg(feature = "staging")]
+    impl Side for Disk {
+        const FILE: bool = true;
+    }
     impl Side for Host {}
     impl Side for Gpu {
         const GPU: bool = true;
@@ -71,7 +85,7 @@ pub(crate) mod sealed {
     pub enum Writable {}
 }
 
-use sealed::{After, Gpu, Host, Locate, Side, Submission, Writable};
+use sealed::{After, Copyable, Gpu, Host, Locate, Side, Submission, Writable};
 
 /// Memory that a copy or a kernel can use. This trait is sealed.
 ///
@@ -82,7 +96,7 @@ use sealed::{After, Gpu, Host, Locate, Side, Submission, Writable};
 /// | Around any of these | `&mut _`, [`Part`](crate::Part), [`Transfer`](crate::Transfer) | `&_`, `Arc<_>` |
 ///
 /// Features add more: `Pieces` and `Rows` of any of these, `ForeignHost` and `ForeignDevice`,
-/// `Bytes`, and cudarc's slices.
+/// `Bytes`, cudarc's slices, and `FileRange`, which only a stager's plan takes.
 ///
 /// A plain slice need not be pinned, but if it is not, the driver copies it slowly and may block.
 ///
@@ -150,9 +164,10 @@ pub(super) const fn assert_one_range<E: Endpoint>() {
     );
 }
 
-/// Which way a copy from `S` to `D` goes.
+/// Which way a copy from `S` to `D` goes. Between a file and the host, reading counts as an upload.
 pub(crate) const fn direction<S: Endpoint, D: Endpoint>() -> Direction {
     match (S::Side::GPU, D::Side::GPU) {
+        _ if D::Side::FILE => Direction::Download,
         (true, true) => Direction::Within,
         (true, false) => Direction::Download,
         (false, _) => Direction::Upload,
@@ -160,28 +175,32 @@ pub(crate) const fn direction<S: Endpoint, D: Endpoint>() -> Direction {
 }
 
 macro_rules! roles {
-    ($($(#[$doc:meta])* $name:ident, $what:literal: $($key:ident = $value:ty),+;)*) => {$(
+    ($($(#[$doc:meta])* $name:ident, $what:literal: [$($bounds:tt)*];)*) => {$(
         $(#[$doc])*
         #[diagnostic::on_unimplemented(
             message = $what,
             note = "`pinmem::Endpoint` lists what each end of a copy can be"
         )]
-        pub trait $name: Endpoint<$($key = $value),+> {}
+        pub trait $name: Endpoint<$($bounds)*> {}
 
         #[diagnostic::do_not_recommend]
-        impl<E: Endpoint<$($key = $value),+>> $name for E {}
+        impl<E: Endpoint<$($bounds)*>> $name for E {}
     )*};
 }
 
 roles! {
+    /// Host memory, device memory or a file that a plan can read. See [`Endpoint`].
+    AnySource, "`{Self}` is not something that a copy can read": [Side: Copyable];
+    /// Host memory, device memory or a file that a plan can write. See [`Endpoint`].
+    AnyDest, "`{Self}` is not something that a copy can write": [Side: Copyable, Access = Writable];
     /// Host memory that an upload can read. See [`Endpoint`].
-    HostSource, "`{Self}` is not host memory that an upload can read": Side = Host;
+    HostSource, "`{Self}` is not host memory that an upload can read": [Side = Host];
     /// Host memory that a download can write. See [`Endpoint`].
-    HostDest, "`{Self}` is not host memory that a download can write": Side = Host, Access = Writable;
+    HostDest, "`{Self}` is not host memory that a download can write": [Side = Host, Access = Writable];
     /// Device memory that a copy can read. See [`Endpoint`].
-    DeviceSource, "`{Self}` is not device memory that a download can read": Side = Gpu;
+    DeviceSource, "`{Self}` is not device memory that a download can read": [Side = Gpu];
     /// Device memory that a copy can write. See [`Endpoint`].
-    DeviceDest, "`{Self}` is not device memory that an upload can write": Side = Gpu, Access = Writable;
+    DeviceDest, "`{Self}` is not device memory that an upload can write": [Side = Gpu, Access = Writable];
 }
 
 /// Implements [`Endpoint`] for a type that is handed back as it is, given its generic parameters,

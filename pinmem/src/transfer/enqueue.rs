@@ -109,6 +109,12 @@ impl Submission<'_> {
         Ok(())
     }
 
+    /// Whether any endpoint so far was a transfer, whose work only the stream has been made to follow.
+    #[cfg(feature = "staging")]
+    pub(crate) fn follows_a_transfer(&self) -> bool {
+        self.last_awaited.get() != 0
+    }
+
     /// Checks a copy and enqueues it. After an error none of it is in flight.
     ///
     /// # Safety

@@ -19,7 +19,7 @@ mod stream;
 mod watcher;
 
 pub use buffers::{Buffers, KernelArg};
-pub use endpoint::{DeviceDest, DeviceSource, Endpoint, HostDest, HostSource};
+pub use endpoint::{AnyDest, AnySource, DeviceDest, DeviceSource, Endpoint, HostDest, HostSource};
 pub use event::Event;
 #[cfg(feature = "async")]
 pub use future::{EventFuture, TransferFuture};

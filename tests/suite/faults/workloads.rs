@@ -7,9 +7,9 @@ use std::io::Read;
 
 use cuda_sim::LeakKind::{self, *};
 use pinmem::{
-    AllocOptions, Api, Arena, BoxError, DeviceBuffer, KernelArg, Method, Pieces, PinnedBuffer,
-    Pool, RegisterOptions, Registered, RegisteredReadOnly, Result, Rows, StagerOptions,
-    StagingPlan, WriteCombinedBuffer,
+    AllocOptions, Api, Arena, BoxError, DeviceBuffer, FileRange, KernelArg, Method, Pieces,
+    PinnedBuffer, Pool, RegisterOptions, Registered, RegisteredReadOnly, Result, Rows,
+    StagerOptions, StagingPlan, WriteCombinedBuffer,
 };
 
 use super::{
@@ -53,7 +53,8 @@ macro_rules! for_workloads {
             streams_and_events, owned_copies,
             chained_copies, scoped_copies, blocking_copies, loans, detach, pool, arena, batches,
             device_pool,
-            staged_slices, staged_pieces, staged_files, staged_streams, staged_plans
+            staged_slices, staged_pieces, staged_files, staged_streams, staged_plans,
+            staged_shapes
         }
     };
 }
@@ -433,6 +434,32 @@ pub fn staged_plans(on: &Bench<'_>) -> Result<()> {
             .download_file(gpu.slice(half..)?, &outputs[1], 0);
         stager.run(on.stream, plan)?;
         (&outputs[0]).chain(&outputs[1]).read_to_end(&mut back)?;
+        Ok(back)
+    })
+}
+
+/// Every kind of end, as rows and blocks, and a copy within the GPU.
+pub fn staged_shapes(on: &Bench<'_>) -> Result<()> {
+    let mut spare = DeviceBuffer::zeroed(on.device, 16 * KIB)?;
+    // The kernel is loaded beforehand, since a failure to load it only changes the method.
+    let mut loading = PinnedBuffer::zeroed(on.device, 128)?;
+    (on.stream).download_blocking(Pieces::blocks([&spare], 16, (0..8).rev()), &mut loading)?;
+    staged(on, (8 * KIB, MIB), |stager, data, gpu| {
+        let (input, output, mut back) = (file_of(data), file_of(&[]), vec![0; data.len()]);
+        let range = |file| FileRange::new(file, 0, data.len());
+        let mut plan = StagingPlan::new();
+        plan.copy(range(&input), Pieces::blocks([&mut *gpu], 4 * KIB, [1, 0]));
+        stager.run(on.stream, plan)?;
+        let mut plan = StagingPlan::new();
+        plan.copy(
+            Pieces::blocks([&*gpu], 4 * KIB, [1, 0]),
+            Rows::new(&mut spare, KIB, 2 * KIB).fill(1),
+        );
+        stager.run(on.stream, plan)?;
+        let mut plan = StagingPlan::new();
+        plan.copy(Rows::new(&spare, KIB, 2 * KIB), range(&output))
+            .copy(range(&output), &mut back);
+        stager.run(on.stream, plan)?;
         Ok(back)
     })
 }
