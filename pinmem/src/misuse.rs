@@ -178,6 +178,25 @@ cases! {
 
 #[cfg(feature = "safetensors")]
 cases! {
+    a_write_during_a_scoped_snapshot, E0502:
+        "let (mut snapshot, mut saver) = (safetensors::Snapshot::new(), safetensors::Saver::new());
+         saver.tensor(\"a\", safetensors::Dtype::U8, &[1], &gpu);
+         stream.scope(|s| { snapshot.take_scoped(s, &saver)?;"
+        ["other.upload_blocking(&host, &mut gpu)", "other.download_blocking(&gpu, &mut host)"] "})?;";
+    a_saver_that_ends_before_its_snapshot, E0597:
+        "let (mut snapshot, outer) = (safetensors::Snapshot::new(), safetensors::Saver::new());
+         stream.scope(|s| { let inner = safetensors::Saver::new();
+         snapshot.take_scoped(s," ["&inner", "&outer"] ").map(drop) })?;";
+    a_borrow_in_an_owned_snapshot, E0597:
+        "let mut saver = safetensors::Saver::new();
+         saver.tensor(\"a\", safetensors::Dtype::U8, &[1]," ["&gpu", "Arc::new(gpu)"] ");
+         safetensors::Snapshot::new().take(&stream, saver)?;";
+    a_new_snapshot_while_the_last_is_saved, E0502:
+        "let mut snapshot = safetensors::Snapshot::new(); let saver = snapshot.saver()?;"
+        ["", "drop(saver);"] "snapshot.take(&stream, safetensors::Saver::new())?;";
+    a_load_into_shared_memory, E0277:
+        "let checkpoint = safetensors::Checkpoint::open(\"a\")?;
+         safetensors::Loader::new().fill(checkpoint.view(\"a\")?," ["&gpu", "&mut gpu"] ");";
     an_upload_into_a_tensor_that_a_saver_holds, E0502:
         "let mut saver = safetensors::Saver::new(); saver.tensor(\"a\", safetensors::Dtype::U8, &[1], &gpu);"
         ["stream.upload_blocking(&host, &mut gpu)?;", "stream.download_blocking(&gpu, &mut host)?;"] "";

@@ -8,6 +8,8 @@ mod large;
 mod opening;
 mod power_cut;
 mod replacing;
+mod snapshots;
+mod views;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;

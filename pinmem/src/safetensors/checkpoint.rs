@@ -10,36 +10,20 @@ use safetensors::Dtype;
 
 use super::errors::{self, excerpt, failed, in_file, in_tensor, malformed};
 use super::file::{self, TensorFile};
+use super::loader::{Loader, Tensor};
+use super::view::View;
 use super::{folder, index};
 use crate::error::{Error, Result};
-use crate::memory::DeviceBuffer;
-use crate::staging::{Stager, StagingPlan};
+use crate::memory::PinnedBuffer;
+use crate::staging::Stager;
 use crate::transfer::Stream;
-
-/// Each tensor starts on a multiple of this. It is what `cuMemAlloc` gives, so kernels assume it.
-const TENSOR_ALIGN: usize = 256;
 
 /// A save writes every byte and opening reads only headers, so a second attempt nearly always ends
 /// before the next save does. The limit only keeps the call from going on for ever.
 const ATTEMPTS_TO_OPEN: usize = 100;
 
-/// A tensor on the GPU. The [module](super) has an example.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Tensor {
-    /// The type of its elements.
-    pub dtype: Dtype,
-    /// Its dimensions, outermost first.
-    pub shape: Vec<usize>,
-    /// Its bytes, aligned to 256. [`DeviceBuffer::cast`] gives them a type.
-    ///
-    /// The tensors that one load takes from one file share an allocation, which is freed when the
-    /// last of them is dropped.
-    pub data: DeviceBuffer<u8>,
-}
-
-/// What a tensor of a [`Checkpoint`] is, and where it lies. With a [`StagingPlan`], that is enough
-/// to load it, or some of its rows, into device memory that you already have.
+/// What a tensor of a [`Checkpoint`] is, and where it lies. With that, a
+/// [`StagingPlan`](crate::StagingPlan) can read any of its bytes. A [`Loader`] is simpler for slices.
 ///
 /// # Examples
 /// ```
@@ -101,6 +85,11 @@ impl Entry {
     /// The size of its data.
     pub fn bytes(&self) -> usize {
         self.bytes
+    }
+
+    /// Its file and its offset there. In this order, neighbours share a read and a copy.
+    pub(super) fn place(&self) -> (usize, u64) {
+        (self.shard.serial, self.offset)
     }
 }
 
@@ -214,6 +203,19 @@ impl Checkpoint {
         &self.entries
     }
 
+    /// The tensor `name`, to slice, to join with others, or to give to a [`Loader`] as it is.
+    /// [`View`] has an example.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the checkpoint lacks that name.
+    pub fn view(&self, name: &str) -> Result<View<'_>> {
+        let Some((name, entry)) = self.entries.get_key_value(name) else {
+            let error = Error::invalid("there is no such tensor; `entries` lists them");
+            return Err(in_file(&self.path, in_tensor(name, error)));
+        };
+        Ok(View::new(name, entry))
+    }
+
     /// The free-form text in the headers. Where shards differ, the last one by name counts.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.metadata
@@ -241,7 +243,47 @@ impl Checkpoint {
     /// # Aborts
     /// If [every way of waiting fails](crate#the-one-abort).
     pub fn load(&self, stager: &mut Stager, stream: &Stream) -> Result<BTreeMap<String, Tensor>> {
-        self.load_only(stager, stream, self.entries.keys())
+        let mut loader = Loader::new();
+        for (name, entry) in &self.entries {
+            loader.on_device(name, View::new(name, entry));
+        }
+        Ok(loader.load(stager, stream)?.device)
+    }
+
+    /// Like [`load`](Self::load), but into pinned host memory, from which tensors can later go to the
+    /// GPU at the speed of the link.
+    ///
+    /// # Errors
+    /// As for [`load`](Self::load), with the host in place of the GPU.
+    ///
+    /// # Aborts
+    /// If [every way of waiting fails](crate#the-one-abort).
+    ///
+    /// # Examples
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::{*, safetensors::*};
+    /// # let device = Device::new(0)?;
+    /// # let (stream, mut stager) = (Stream::new(&device)?, Stager::new(&device));
+    /// # let folder = tempfile::tempdir()?;
+    /// # let path = folder.path().join("model.safetensors");
+    /// # Saver::new().tensor("expert", Dtype::U8, &[2], &[7u8, 8]).save(&mut stager, &stream, &path)?;
+    /// let offloaded = Checkpoint::open(&path)?.load_host(&mut stager, &stream)?;
+    /// let mut slot = DeviceBuffer::zeroed(&device, 2)?;
+    /// stream.upload_blocking(&offloaded["expert"].data, &mut slot)?;
+    /// assert_eq!(slot.to_vec()?, [7, 8]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn load_host(
+        &self,
+        stager: &mut Stager,
+        stream: &Stream,
+    ) -> Result<BTreeMap<String, Tensor<PinnedBuffer<u8>>>> {
+        let mut loader = Loader::new();
+        for (name, entry) in &self.entries {
+            loader.on_host(name, View::new(name, entry));
+        }
+        Ok(loader.load(stager, stream)?.host)
     }
 
     /// Like [`load`](Self::load), but reads and allocates only the tensors with these names.
@@ -276,60 +318,18 @@ impl Checkpoint {
         stream: &Stream,
         names: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<BTreeMap<String, Tensor>> {
-        let chosen = self.in_file_order(names)?;
-        let mut buffers = Vec::with_capacity(chosen.len());
-        for shard in chosen.chunk_by(|a, b| Arc::ptr_eq(&a.1.shard, &b.1.shard)) {
-            let padded = |entry: &Entry| entry.bytes.next_multiple_of(TENSOR_ALIGN);
-            let bytes = shard.iter().map(|(_, entry)| padded(entry)).sum();
-            // The padding stays unwritten, but it is cut off here, and the plan fills all the rest.
-            let block = DeviceBuffer::<u8>::unfilled(stream.device(), bytes);
-            let mut block = block.map_err(|error| in_file(shard[0].1.path(), error))?;
-            for (_, entry) in shard {
-                buffers.push(block.split_to(padded(entry))?.split_to(entry.bytes)?);
-            }
-        }
-
-        let mut plan = StagingPlan::new();
-        for ((_, entry), buffer) in chosen.iter().zip(&mut buffers) {
-            plan.upload_file(entry.file(), entry.offset, buffer);
-        }
-        stager.run_plan(stream, plan, None, &|error, index| {
-            let (name, entry) = chosen[index];
-            in_file(entry.path(), in_tensor(name, error))
-        })?;
-        check_files_of(chosen.iter().map(|(_, entry)| *entry))?;
-
-        let tensors = chosen
-            .into_iter()
-            .zip(buffers)
-            .map(|((name, entry), data)| {
-                let (dtype, shape) = (entry.dtype, entry.shape.clone());
-                (name.clone(), Tensor { dtype, shape, data })
-            });
-        Ok(tensors.collect())
-    }
-
-    /// Each of these tensors once, in the order that lets neighbours share a read and a copy.
-    fn in_file_order(
-        &self,
-        names: impl IntoIterator<Item: AsRef<str>>,
-    ) -> Result<Vec<(&String, &Entry)>> {
-        let (mut chosen, mut seen) = (Vec::new(), BTreeSet::new());
+        let (mut loader, mut seen) = (Loader::new(), BTreeSet::new());
         for name in names {
-            let Some((name, entry)) = self.entries.get_key_value(name.as_ref()) else {
-                let error = Error::invalid("there is no such tensor; `entries` lists them");
-                return Err(in_file(&self.path, in_tensor(name.as_ref(), error)));
-            };
-            if seen.insert(name) {
-                chosen.push((name, entry));
+            let view = self.view(name.as_ref())?;
+            if seen.insert(view.regions[0].name) {
+                loader.on_device(name.as_ref(), view);
             }
         }
-        chosen.sort_by_key(|&(_, entry)| (entry.path().as_os_str(), entry.offset));
-        Ok(chosen)
+        Ok(loader.load(stager, stream)?.device)
     }
 }
 
-fn check_files_of<'a>(entries: impl Iterator<Item = &'a Entry>) -> Result<()> {
+pub(super) fn check_files_of<'a>(entries: impl Iterator<Item = &'a Entry>) -> Result<()> {
     let mut seen = BTreeSet::new();
     let mut distinct = entries.filter(|entry| seen.insert(Arc::as_ptr(&entry.shard)));
     distinct.try_for_each(|entry| entry.shard.check_unchanged())

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs::{self, File, Metadata};
 use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::SystemTime;
 
 use super::errors::{failed, in_file, malformed};
@@ -64,6 +65,8 @@ pub(super) fn is_at(file: &File, path: &Path) -> bool {
 pub(super) struct TensorFile {
     pub path: PathBuf,
     pub file: File,
+    /// Rises with each file that is opened.
+    pub serial: usize,
     pub data_start: u64,
     size: u64,
     modified: Option<SystemTime>,
@@ -74,6 +77,7 @@ pub(super) struct TensorFile {
 
 impl TensorFile {
     pub fn open(path: &Path) -> Result<(Self, Header)> {
+        static OPENED: AtomicUsize = AtomicUsize::new(0);
         let (file, metadata) = open(path)?;
         let (size, in_this_file) = (metadata.len(), |error| in_file(path, error));
         let json = header::read(&file, size).map_err(in_this_file)?;
@@ -82,6 +86,7 @@ impl TensorFile {
         let opened = Self {
             path: path.to_owned(),
             file,
+            serial: OPENED.fetch_add(1, Ordering::Relaxed),
             data_start,
             size,
             modified: metadata.modified().ok(),

@@ -1,5 +1,12 @@
-//! Loads [safetensors](https://github.com/huggingface/safetensors) checkpoints onto the GPU and
-//! saves them, each in one pipeline of a [`Stager`](crate::Stager).
+//! Loads [safetensors](https://github.com/huggingface/safetensors) checkpoints and saves them, each
+//! in one pipeline of a [`Stager`](crate::Stager).
+//!
+//! | To | Use |
+//! |---|---|
+//! | Load whole tensors, to the GPU or to pinned memory | [`Checkpoint`] |
+//! | Load slices of tensors, or into memory that you have | [`View`], [`Loader`] |
+//! | Save | [`Saver`] |
+//! | Save while the GPU goes on changing the tensors | [`Snapshot`] |
 //!
 //! ```
 //! # cuda_sim::restart_on_simulator();
@@ -26,9 +33,13 @@ mod file;
 mod folder;
 mod header;
 mod index;
+mod loader;
 mod names;
 mod save;
+mod view;
 
 pub use ::safetensors::Dtype;
-pub use checkpoint::{Checkpoint, Entry, Tensor};
-pub use save::Saver;
+pub use checkpoint::{Checkpoint, Entry};
+pub use loader::{Loaded, Loader, Tensor};
+pub use save::{Saver, Snapshot};
+pub use view::View;

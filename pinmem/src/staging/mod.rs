@@ -47,4 +47,6 @@ pub use file_range::FileRange;
 pub use options::StagerOptions;
 pub use plan::StagingPlan;
 pub use progress::Progress;
+#[cfg(feature = "safetensors")]
+pub(crate) use route::Routes;
 pub use stager::Stager;

@@ -156,7 +156,7 @@ pub trait Endpoint: Locate + Sized {
 
 /// Stops the build if `E` is `Pieces` or `Rows`. A bound would say so sooner, but generic code that
 /// narrows or lends any endpoint would then have to repeat it.
-pub(super) const fn assert_one_range<E: Endpoint>() {
+pub(crate) const fn assert_one_range<E: Endpoint>() {
     assert!(
         E::ONE_RANGE,
         "`Pieces` and `Rows` are not one range, so they cannot be lent, narrowed or nested; to lend \

@@ -1,4 +1,4 @@
-//! Saving device memory as a checkpoint.
+//! Saving host and device memory as a checkpoint.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,17 +10,17 @@ use safetensors::tensor::TensorInfo;
 
 use super::commit::Save;
 use super::draft::{self, Draft};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::memory::{Home, Layout};
 use crate::os::files;
-use crate::safetensors::checkpoint::Tensor;
 use crate::safetensors::errors::{failed, in_file, in_tensor};
 use crate::safetensors::header::{self, METADATA_KEY};
 use crate::safetensors::index;
+use crate::safetensors::loader::{Tensor, check_size};
 use crate::safetensors::names::Stem;
 use crate::staging::{Stager, StagingPlan};
-use crate::transfer::endpoint::sealed::{Locate, Submission};
-use crate::transfer::{DeviceSource, Stream};
+use crate::transfer::endpoint::sealed::{Locate, Side, Submission};
+use crate::transfer::{AnySource, Stream};
 
 /// How many shards are open at a time. It gives each of a stager's threads two, and is far below
 /// the usual limit of 1,024 descriptors.
@@ -33,7 +33,8 @@ const OPEN_AT_ONCE: usize = 32;
 /// removes the other. Whenever a save fails, is killed or loses power, the earlier checkpoint or the
 /// new one is whole. So the disk needs room for both. Saves of one model take turns.
 ///
-/// The same tensors and metadata give the same bytes, in whatever order they were added.
+/// The same tensors and metadata give the same bytes, in whatever order they were added and wherever
+/// they are. A saver can go to another thread, and a [`Snapshot`](super::Snapshot) lets the tensors change meanwhile.
 ///
 /// # Examples
 /// ```
@@ -57,9 +58,9 @@ const OPEN_AT_ONCE: usize = 32;
 /// # Ok::<(), pinmem::Error>(())
 /// ```
 pub struct Saver<'a> {
-    sources: Vec<Source<'a>>,
-    metadata: BTreeMap<String, String>,
-    sync: bool,
+    pub(super) sources: Vec<Source<'a>>,
+    pub(super) metadata: BTreeMap<String, String>,
+    pub(super) sync: bool,
 }
 
 impl<'a> Default for Saver<'a> {
@@ -72,17 +73,18 @@ impl<'a> Default for Saver<'a> {
     }
 }
 
-/// A tensor to save, in device memory of any kind.
-struct Source<'a> {
-    name: String,
-    dtype: Dtype,
-    shape: Vec<usize>,
-    data: Box<dyn Locate + 'a>,
+/// A tensor to save, in memory of any kind.
+pub(super) struct Source<'a> {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub on_device: bool,
+    data: Box<dyn Locate + Send + Sync + 'a>,
 }
 
 impl Source<'_> {
     /// The size that its type and shape give. A source that has none fails to be located.
-    fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         header::bytes_of(self.dtype, &self.shape).unwrap_or(0)
     }
 }
@@ -90,20 +92,8 @@ impl Source<'_> {
 /// Its memory, if that has as many bytes as its type and shape give.
 impl Locate for &Source<'_> {
     fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
-        let (layout, dtype, shape) = (self.data.locate(submission)?, self.dtype, &self.shape);
-        match header::bytes_of(dtype, shape) {
-            Some(bytes) if bytes == layout.bytes() => Ok(layout),
-            Some(bytes) => Err(Error::new(
-                ErrorKind::LengthMismatch,
-                format!(
-                    "{dtype} {shape:?} takes {bytes} bytes, but it has {}",
-                    layout.bytes()
-                ),
-            )),
-            None => Err(Error::invalid(
-                "its shape is too large, or gives no whole number of bytes",
-            )),
-        }
+        let layout = self.data.locate(submission)?;
+        check_size(self.dtype, &self.shape, &layout).map(|()| layout)
     }
 }
 
@@ -146,27 +136,30 @@ impl<'a> Saver<'a> {
         Self::default()
     }
 
-    /// Adds a tensor whose bytes are `data`, which may have elements of any type.
-    pub fn tensor<S: DeviceSource + 'a>(
+    /// Adds a tensor whose bytes are `data`: host or device memory, with elements of any type. It may
+    /// be [`Pieces`](crate::Pieces) or [`Rows`](crate::Rows).
+    pub fn tensor<S: AnySource + Send + Sync + 'a>(
         &mut self,
         name: impl Into<String>,
         dtype: Dtype,
         shape: &[usize],
         data: S,
     ) -> &mut Self {
+        const { assert!(!S::Side::FILE, "a saver cannot take a tensor from a file") };
         self.sources.push(Source {
             name: name.into(),
             dtype,
             shape: shape.to_vec(),
+            on_device: S::Side::GPU,
             data: Box::new(data),
         });
         self
     }
 
     /// Adds named tensors, such as the map that [`Checkpoint::load`](crate::safetensors::Checkpoint::load) gives.
-    pub fn tensors(
+    pub fn tensors<M: AnySource + Sync + 'a>(
         &mut self,
-        tensors: impl IntoIterator<Item = (impl Into<String>, &'a Tensor)>,
+        tensors: impl IntoIterator<Item = (impl Into<String>, &'a Tensor<M>)>,
     ) -> &mut Self {
         for (name, tensor) in tensors {
             self.tensor(name, tensor.dtype, &tensor.shape, &tensor.data);
@@ -217,7 +210,7 @@ impl<'a> Saver<'a> {
             let error = Error::invalid("that is the name of an index; use `save_shards`");
             return Err(in_file(path, error));
         }
-        self.check(stream, path)?;
+        self.check(stream).map_err(|error| in_file(path, error))?;
         let stem = file_name(path).and_then(Stem::of_single_file);
         let save = Save::begin(path, stem.as_ref(), self.sync)?;
         let output = Output::new(path.to_owned(), self.sources.iter().collect());
@@ -260,7 +253,7 @@ impl<'a> Saver<'a> {
                 Error::invalid("there must be at least one shard"),
             ));
         }
-        self.check(stream, path)?;
+        self.check(stream).map_err(|error| in_file(path, error))?;
         let groups = self.balance(count.min(self.sources.len()));
         let save = Save::begin(path, Some(&stem), self.sync)?;
         let (first, usual) = save.name_shards(&stem, groups.len(), |names| {
@@ -280,7 +273,7 @@ impl<'a> Saver<'a> {
     }
 
     /// Refuses what could not be saved, before any file is made.
-    fn check(&self, stream: &Stream, path: &Path) -> Result<()> {
+    pub(super) fn check(&self, stream: &Stream) -> Result<()> {
         let (submission, mut names) = (stream.begin()?, BTreeSet::new());
         for source in &self.sources {
             let checked = match source.name.as_str() {
@@ -288,7 +281,7 @@ impl<'a> Saver<'a> {
                 name if !names.insert(name) => Err(Error::invalid("two tensors have that name")),
                 _ => (&source).locate(&submission).map(drop),
             };
-            checked.map_err(|error| in_file(path, in_tensor(&source.name, error)))?;
+            checked.map_err(|error| in_tensor(&source.name, error))?;
         }
         Ok(())
     }
