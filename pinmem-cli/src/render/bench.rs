@@ -9,7 +9,7 @@ use super::page::{Align, Page, Table};
 use super::{csv::Csv, output::Render};
 use crate::report::bench::{Gpu, Measurement, Ratio, Report};
 use crate::report::id::{
-    Direction::*, Id, MemoryKind, MemoryKind::*, PinMethod, PinMethod::*, Unit,
+    Direction::*, Id, Load, MemoryKind, MemoryKind::*, PinMethod, PinMethod::*, Unit,
 };
 use crate::size::format_size;
 use crate::terminal::text::{Text, Tone};
@@ -39,7 +39,7 @@ impl Render for Report {
             view.stage(page);
             view.latency(page);
             view.batch(page);
-            view.bars(page, "Loading a checkpoint", [Id::LoadCheckpoint]);
+            view.bars(page, "Loading a checkpoint", Load::ALL.map(Id::Load));
             view.skipped(page);
             view.meaning(page);
         }

@@ -33,7 +33,7 @@ pub(crate) enum Id {
     StageFile,
     Gather,
     GatherEach,
-    LoadCheckpoint,
+    Load(Load),
     Batch(Direction, BatchMethod),
     /// The time of one small copy, or for [`MemoryKind::ZeroCopy`] of the kernel that moves it.
     Latency(Direction, MemoryKind),
@@ -86,7 +86,7 @@ impl Display for Id {
             Self::StageFile => f.write_str("stage/file"),
             Self::Gather => f.write_str("stage/gather"),
             Self::GatherEach => f.write_str("stage/gather/each"),
-            Self::LoadCheckpoint => f.write_str("load/checkpoint"),
+            Self::Load(load) => write!(f, "load/{}", load.name()),
             Self::Batch(way, method) => write!(f, "batch/{}{}", way.name(), method.suffix()),
             Self::Latency(way, MemoryKind::ZeroCopy) => write!(f, "latency/{}/mapped", way.name()),
             Self::Latency(way, kind) => write!(f, "latency/{}/{}", way.name(), kind.name()),
@@ -157,6 +157,31 @@ impl MemoryKind {
             Self::WriteCombined => "write-combined",
             Self::Managed => "managed",
             Self::ZeroCopy => "zero-copy",
+        }
+    }
+}
+
+/// What is loaded from a checkpoint, and where to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Load {
+    Checkpoint,
+    /// One tensor-parallel rank's columns of large matrices.
+    Columns,
+    /// Very many small tensors, as a mixture of experts has.
+    Small,
+    /// A whole checkpoint into pinned host memory.
+    Host,
+}
+
+impl Load {
+    pub const ALL: [Self; 4] = [Self::Checkpoint, Self::Columns, Self::Small, Self::Host];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Checkpoint => "checkpoint",
+            Self::Columns => "columns",
+            Self::Small => "small",
+            Self::Host => "host",
         }
     }
 }

@@ -28,11 +28,32 @@ fn a_generated_checkpoint_has_the_size_asked_for_and_leaves_no_file() {
     let mut command = cli();
     command.env("TMPDIR", folder.path());
     let report = json(command, "bench load --size 2000001 --threads 2", 0);
-    assert_eq!(ids(&report, "results"), ["load/checkpoint"].into());
+    let all = ["load/checkpoint", "load/columns", "load/small", "load/host"];
+    assert_eq!(ids(&report, "results"), all.into());
+    // An eighth of 27 rows of each matrix, 20 small tensors, and all of the first file again.
+    let bytes = all.map(|id| result(&report, id)["bytes"].as_u64().unwrap());
+    assert_eq!(bytes[1..], [27 * 73_728 / 8, 2_000_000, 2_000_001]);
     let found = result(&report, "load/checkpoint");
     assert!(found["unit"] == "GB/s" && found["bytes"] == 2_000_001 && found["threads"] == 2);
     assert!(list(found, "samples").len() >= 3);
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+
+    let report = json(cli(), "bench load --size 50000", 0);
+    assert_eq!(
+        ids(&report, "skipped"),
+        ["load/columns", "load/small"].into()
+    );
+    let report = json(
+        simulated_cli("corrupt=1"),
+        "bench load --size 1M --only load/columns",
+        1,
+    );
+    assert!(
+        report["failures"][0]
+            .as_str()
+            .unwrap()
+            .contains("the data check failed")
+    );
 
     // A context takes 526 MiB, so the default size has to shrink.
     let (text, _) = run(&mut simulated_cli("memory=542M"), "bench load", 0);

@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::args::bench::{Args, Suite};
 use crate::exit::Exit;
-use crate::report::id::{BatchMethod, Direction, Id, LIVE_LEASES, MemoryKind, PinMethod, Style};
+use crate::report::id::{
+    BatchMethod, Direction, Id, LIVE_LEASES, Load, MemoryKind, PinMethod, Style,
+};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Filter {
@@ -70,7 +72,7 @@ pub(crate) fn ids_of(suite: Suite) -> Vec<Id> {
         ]
         .concat(),
         Suite::Stage => [stagings(), vec![Id::Gather, Id::GatherEach]].concat(),
-        Suite::Load => vec![Id::LoadCheckpoint],
+        Suite::Load => Load::ALL.map(Id::Load).into(),
         Suite::Batch => both_ways(
             Id::Batch,
             &[&BatchMethod::OF_PIECES[..], &BatchMethod::OF_ROWS].concat(),

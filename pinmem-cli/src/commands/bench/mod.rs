@@ -9,6 +9,7 @@
 //! `render::bench`.
 
 pub(super) mod buffers;
+mod checkpoints;
 mod filter;
 pub(super) mod pattern;
 pub(super) mod plan;

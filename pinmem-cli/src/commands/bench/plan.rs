@@ -12,7 +12,7 @@ use super::filter::{self, Filter};
 use crate::args::bench::{Args, Suite};
 use crate::commands::budget::{fit_host, pin_budget};
 use crate::exit::Exit;
-use crate::report::id::{BatchMethod, Id, MemoryKind, Route};
+use crate::report::id::{BatchMethod, Id, Load, MemoryKind, Route};
 use crate::size::{GIB, KIB, MIB, format_len, format_size};
 
 /// The pool and the driver pin whole blocks however little is asked for, so a run needs this much.
@@ -87,7 +87,7 @@ pub(crate) enum Step {
     Overhead,
     Stage { bytes: usize, file: bool },
     Gather,
-    Load { bytes: usize },
+    Load { load: Load, bytes: usize },
     Pieces { bytes: usize, buffer: usize },
     Rows { bytes: usize, buffer: usize },
     Latency { bytes: usize },
@@ -106,7 +106,7 @@ impl Step {
             Self::Overhead => vec![Id::PoolOverhead],
             Self::Stage { .. } => filter::stagings(),
             Self::Gather => vec![Id::Gather, Id::GatherEach],
-            Self::Load { .. } => filter::ids_of(Suite::Load),
+            Self::Load { load, .. } => vec![Id::Load(load)],
             Self::Pieces { .. } => filter::both_ways(Id::Batch, &BatchMethod::OF_PIECES),
             Self::Rows { .. } => filter::both_ways(Id::Batch, &BatchMethod::OF_ROWS),
             Self::Latency { .. } => filter::ids_of(Suite::Latency),
@@ -130,7 +130,7 @@ impl Display for Step {
             Self::Pieces { bytes, .. } => write!(f, "copying pieces of {}", format_len(bytes)),
             Self::Rows { bytes, .. } => write!(f, "copying rows of {}", format_len(bytes)),
             Self::Gather => f.write_str("gathering pieces"),
-            Self::Load { bytes } => write!(f, "loading a checkpoint of {}", format_len(bytes)),
+            Self::Load { bytes, .. } => write!(f, "loading a checkpoint of {}", format_len(bytes)),
         }
     }
 }
@@ -341,9 +341,21 @@ impl Plan {
                 sizes.map(|bytes| Step::Latency { bytes }).collect()
             }
             Suite::Load => {
-                let generated = || sizes(&[MIB, CHECKPOINT]).pop();
-                let bytes = self.file.as_ref().map(|file| file.bytes).or_else(generated);
-                Vec::from_iter(bytes.map(|bytes| Step::Load { bytes }))
+                if let Some(CheckpointFile { bytes, .. }) = self.file {
+                    return vec![Step::Load {
+                        load: Load::Checkpoint,
+                        bytes,
+                    }];
+                }
+                let bytes = sizes(&[MIB, CHECKPOINT]).pop().unwrap_or(MIB);
+                let step = |load| match load {
+                    Load::Host => Step::Load {
+                        load,
+                        bytes: bytes.min(self.budget - self.stager_bytes()),
+                    },
+                    _ => Step::Load { load, bytes },
+                };
+                Load::ALL.map(step).into()
             }
         }
     }

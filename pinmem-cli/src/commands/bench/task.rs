@@ -91,7 +91,7 @@ fn run_step(session: &Session, step: Step) -> Result<()> {
         Step::Overhead => pool::overhead(session),
         Step::Stage { bytes, file } => stage::measure(session, bytes, file),
         Step::Gather => stage::gather(session),
-        Step::Load { bytes } => load::measure(session, bytes),
+        Step::Load { load, bytes } => load::measure(session, load, bytes),
         Step::Pieces { bytes, buffer } => batch::pieces(session, bytes, buffer),
         Step::Rows { bytes, buffer } => batch::rows(session, bytes, buffer),
         Step::Latency { bytes } => latency::measure(session, bytes),
