@@ -37,7 +37,7 @@
 #![cfg_attr(feature = "pool", doc = "| Get pinned buffers often | [`Pool`] |")]
 #![cfg_attr(
     feature = "staging",
-    doc = "| Move ordinary memory or files at pinned speed | [`Stager`] |"
+    doc = "| Move ordinary memory or files at pinned speed | [`Stager`], [`StagingPlan`] |"
 )]
 #![cfg_attr(
     feature = "arena",

@@ -40,5 +40,6 @@ pages! {
     checkpoints: "docs/checkpoints.md",
     guide: "docs/guide.md",
     interop: "docs/interop.md",
+    plans: "docs/plans.md",
     testing: "docs/simulator.md",
 }

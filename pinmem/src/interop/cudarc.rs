@@ -189,7 +189,7 @@ macro_rules! host_memory {
         /// If that wait fails, cudarc returns `Ok` and keeps the error for `CudaContext::check_err`.
         ///
         /// cudarc makes one raw copy, which CUDA refuses with `CUDA_ERROR_INVALID_VALUE` if the memory
-        /// spans several [pieces](crate::AllocOptions::in_pieces). Use pinmem's copies for such memory.
+        /// spans several [sections](crate::AllocOptions::in_pieces). Use pinmem's copies for such memory.
         ///
         /// # Panics
         /// Where pinmem's copies give [`Forked`](ErrorKind::Forked) for a registration that a fork has

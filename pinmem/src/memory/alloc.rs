@@ -87,29 +87,29 @@ impl AllocOptions {
     }
 
     /// Faults and fills on at most this many threads. The default is every core that the process
-    /// may use, up to 32, and half as many for memory [in pieces](Self::in_pieces).
+    /// may use, up to 32, and half as many for memory [in sections](Self::in_pieces).
     pub fn threads(mut self, threads: usize) -> Self {
         self.threads = Some(threads);
         self
     }
 
-    /// Pins and releases the memory in pieces of `bytes`, rounded up to whole pages. Choose it for
+    /// Pins and releases the memory in sections of `bytes`, rounded up to whole pages. Choose it for
     /// gigabytes that are pinned while the GPU is in use, and for 512 GiB or more, which some
     /// drivers refuse at once. 32 MiB suits most programs. Only the tuned path, [`Method::Pages`],
     /// can do this, so it is then taken at every size.
     ///
     /// While CUDA pins or releases a range, no other thread can launch a kernel or start a copy.
-    /// With this option they wait for one piece and not for the whole, and
+    /// With this option they wait for one section and not for the whole, and
     /// [`watch_pinning`](crate::watch_pinning) can follow and cancel the work. After a failure or a
-    /// cancellation, the pieces so far are released. CUDA releases each piece only once the GPU is
-    /// idle, so beside long kernels a release takes about one kernel's time for each piece.
+    /// cancellation, the sections so far are released. CUDA releases each section only once the GPU is
+    /// idle, so beside long kernels a release takes about one kernel's time for each section.
     ///
-    /// pinmem's own copies cross the pieces unnoticed, through plain slices too. It is not the
+    /// pinmem's own copies cross the sections unnoticed, through plain slices too. It is not the
     /// default because **other libraries' copies cannot**: CUDA refuses a copy that runs from one
-    /// piece into the next. The pieces meet at each multiple of their size from the buffer's start.
-    /// A kernel can use any part if the GPU maps the pieces end to end, as it does where it has
+    /// section into the next. The sections meet at each multiple of their size from the buffer's start.
+    /// A kernel can use any part if the GPU maps the sections end to end, as it does where it has
     /// [`host_pointer_for_registered`](crate::Capabilities::host_pointer_for_registered).
-    /// Otherwise a loan that crosses pieces gives [`Unsupported`](crate::ErrorKind::Unsupported).
+    /// Otherwise a loan that crosses sections gives [`Unsupported`](crate::ErrorKind::Unsupported).
     ///
     /// ```
     /// # cuda_sim::restart_on_simulator();
@@ -134,7 +134,7 @@ impl AllocOptions {
     /// [`shared_file`](Self::shared_file).
     ///
     /// Shared pages take a little longer to pin, and several times as long before Linux 6.1, where
-    /// they cannot be huge. Even [in pieces](Self::in_pieces), they go back to the system all at once.
+    /// they cannot be huge. Even [in sections](Self::in_pieces), they go back to the system all at once.
     /// The processes must take turns with the memory, and so must the GPU.
     ///
     /// ```

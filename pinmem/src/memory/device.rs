@@ -187,7 +187,7 @@ impl<T: Pod> DeviceBuffer<T> {
         self.view().slice(range).map(DeviceSliceMut)
     }
 
-    /// Borrows it as disjoint pieces of `len` elements, the last perhaps shorter, so that several
+    /// Borrows it as disjoint parts of `len` elements, the last perhaps shorter, so that several
     /// copies can write it at once.
     ///
     /// ```

@@ -1,4 +1,4 @@
-//! Tells the calling thread's observer how far memory in pieces has been pinned or released.
+//! Tells the calling thread's observer how far memory in sections has been pinned or released.
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
@@ -26,11 +26,11 @@ thread_local! {
 }
 
 /// Runs `work`, and calls `observer` as that pins or releases memory
-/// [in pieces](crate::AllocOptions::in_pieces): once before the first piece is pinned, and then
-/// after each piece. It serves every way of doing so, be it an allocation, a registration, a pool's
-/// `reserve` or a drop. Work on other threads, and memory that is not in pieces, are not reported.
+/// [in sections](crate::AllocOptions::in_pieces): once before the first section is pinned, and then
+/// after each section. It serves every way of doing so, be it an allocation, a registration, a pool's
+/// `reserve` or a drop. Work on other threads, and memory that is not in sections, are not reported.
 ///
-/// `Break` cancels the pinning. Its pieces are then released, and its call gives
+/// `Break` cancels the pinning. Its sections are then released, and its call gives
 /// [`Cancelled`](crate::ErrorKind::Cancelled). A release runs to its end whatever the answer,
 /// because memory that is partly pinned can be neither used nor freed.
 ///

@@ -63,13 +63,13 @@ impl RegisterOptions {
         self
     }
 
-    /// Registers and unregisters the memory in pieces of `bytes`, rounded up to whole pages.
+    /// Registers and unregisters the memory in sections of `bytes`, rounded up to whole pages.
     /// [`AllocOptions::in_pieces`](crate::AllocOptions::in_pieces) says when to choose this, and
-    /// why other libraries' copies cannot cross the pieces. Here they are counted from the start of
+    /// why other libraries' copies cannot cross the sections. Here they are counted from the start of
     /// the page that the memory begins in.
     ///
-    /// CUDA faults in the pages that a piece lacks while other threads wait. So write the memory
-    /// first, or read a mapped file, or else take smaller pieces.
+    /// CUDA faults in the pages that a section lacks while other threads wait. So write the memory
+    /// first, or read a mapped file, or else take smaller sections.
     ///
     /// ```
     /// # cuda_sim::restart_on_simulator();
@@ -106,7 +106,7 @@ impl RegisterOptions {
     ///
     /// # Errors
     /// The owner comes back in every error, with none of it pinned by this call. Only if CUDA also
-    /// refuses to unregister the [pieces](Self::in_pieces) before a failure does the error say that
+    /// refuses to unregister the [sections](Self::in_pieces) before a failure does the error say that
     /// the memory must never be freed.
     ///
     /// - [`AlreadyPinned`](crate::ErrorKind::AlreadyPinned) if part of the memory is pinned

@@ -19,7 +19,7 @@ use crate::os::parallel;
 use crate::os::sharing::Sharing;
 use crate::size::{MIB, bytes_of};
 
-/// Memory in pieces is faulted this much at a time, in turns with registering, so that progress is
+/// Memory in sections is faulted this much at a time, in turns with registering, so that progress is
 /// even and a cancellation is prompt. The figure is a choice: it gives each thread long runs.
 const FAULT_STEP: usize = 1024 * MIB;
 
