@@ -28,6 +28,9 @@ pub(super) struct Route {
     phase: usize,
     pub near: Track,
     pub far: Track,
+    /// Whether any near end is a file, and whether one is a reader or a writer.
+    pub reaches_a_file: bool,
+    pub reaches_caller: bool,
     /// Whether any far end is host memory.
     pub reaches_host: bool,
     /// Whether a far end is `Pieces` or `Rows`.
@@ -128,6 +131,8 @@ impl<'a> Routes<'a> {
         }
         route.near.push(start, near);
         route.far.push(start, far);
+        route.reaches_a_file |= file.is_some();
+        route.reaches_caller |= near.span().home == Home::Caller;
         route.reaches_host |= !far.span().is_on_device();
         route.scattered |= !far.is_one_range();
         route.entries.push((self.entry, start..start + far.bytes()));

@@ -17,6 +17,15 @@ pub(super) struct Run {
 }
 
 impl Run {
+    fn of(start: usize, range: Span) -> Self {
+        Self {
+            start,
+            end: start + range.bytes,
+            first: range,
+            pitch: 0,
+        }
+    }
+
     /// The spans at some of its positions, each with the position where it starts.
     pub fn spans(self, positions: Range<usize>) -> impl Iterator<Item = (usize, Span)> {
         let (width, done) = (self.first.bytes, positions.start - self.start);
@@ -53,6 +62,18 @@ impl Track {
                 });
             }
             Some(_) => self.push_span(start, whole.part(0, bytes)),
+            // Nothing moves until a gather's thousands of slices are laid, so they have a loop of their
+            // own, which does not look for neighbours.
+            None if layout.is_whole_buffers() && !can_merge(whole.home) => {
+                let from = self.0.len();
+                self.0.extend(layout.buffers().iter().map(|&span| {
+                    start += span.bytes;
+                    Run::of(start - span.bytes, span)
+                }));
+                self.0
+                    .extract_if(from.., |run| run.start == run.end)
+                    .for_each(drop);
+            }
             None => {
                 self.0.reserve(layout.buffers().len());
                 for (_, span) in layout.spans(false) {
@@ -63,26 +84,20 @@ impl Track {
         }
     }
 
-    /// Neighbours in a file or a device allocation become one run, so that they share a read, a write
-    /// or a copy. Those in host memory may be separate objects, which no one slice may cover.
+    /// Adds a span, to the last run if it goes on where that ends.
     #[inline]
     fn push_span(&mut self, start: usize, span: Span) {
-        let end = start + span.bytes;
         match self.0.last_mut() {
             _ if span.bytes == 0 => {}
             Some(last)
-                if matches!(span.home, Home::Device(_) | Home::File(_))
+                if can_merge(span.home)
                     && (last.end, last.pitch) == (start, 0)
                     && last.first.part(last.first.bytes, span.bytes) == span =>
             {
-                (last.end, last.first.bytes) = (end, end - last.start);
+                last.first.bytes += span.bytes;
+                last.end += span.bytes;
             }
-            _ => self.0.push(Run {
-                start,
-                end,
-                first: span,
-                pitch: 0,
-            }),
+            _ => self.0.push(Run::of(start, span)),
         }
     }
 
@@ -104,10 +119,12 @@ impl Track {
     pub fn len(&self) -> usize {
         self.0.len()
     }
+}
 
-    pub fn homes(&self) -> impl Iterator<Item = Home> {
-        self.0.iter().map(|run| run.first.home)
-    }
+/// Neighbours in a file or a device allocation become one run, so that they share a read, a write or a
+/// copy. Those in host memory may be separate objects, which no one slice may cover.
+fn can_merge(home: Home) -> bool {
+    matches!(home, Home::Device(_) | Home::File(_))
 }
 
 #[cfg(test)]

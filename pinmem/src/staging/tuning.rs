@@ -8,7 +8,6 @@
 use super::copy::Stores;
 use super::route::Route;
 use crate::api::Direction;
-use crate::memory::Home;
 use crate::os::parallel::cores;
 use crate::size::MIB;
 
@@ -127,10 +126,10 @@ pub(super) fn suits_a_batch(route: &Route) -> bool {
 pub(super) fn cached_bytes(route: &Route, ring: usize, threads: usize) -> usize {
     match threads <= FEW_THREADS {
         // A reader writes the ring itself, with ordinary stores.
-        _ if route.near.homes().next() == Some(Home::Caller) => route.len(),
+        _ if route.reaches_caller => route.len(),
         // A file gets past the caches only by a second copy. With few threads the CPU is the
         // bottleneck, and on an H100 host that copy took a quarter off the speed.
-        true if route.near.homes().any(|it| matches!(it, Home::File(_))) => route.len(),
+        true if route.reaches_a_file => route.len(),
         // A shorter upload loses more in the first and last rounds than it gains between them.
         false if is_long(route.len(), ring) => route.len() - ring,
         _ => 0,
