@@ -244,9 +244,7 @@ impl Checkpoint {
     /// If [every way of waiting fails](crate#the-one-abort).
     pub fn load(&self, stager: &mut Stager, stream: &Stream) -> Result<BTreeMap<String, Tensor>> {
         let mut loader = Loader::new();
-        for (name, entry) in &self.entries {
-            loader.on_device(name, View::new(name, entry));
-        }
+        loader.device = self.views();
         Ok(loader.load(stager, stream)?.device)
     }
 
@@ -280,9 +278,7 @@ impl Checkpoint {
         stream: &Stream,
     ) -> Result<BTreeMap<String, Tensor<PinnedBuffer<u8>>>> {
         let mut loader = Loader::new();
-        for (name, entry) in &self.entries {
-            loader.on_host(name, View::new(name, entry));
-        }
+        loader.host = self.views();
         Ok(loader.load(stager, stream)?.host)
     }
 
@@ -321,11 +317,18 @@ impl Checkpoint {
         let (mut loader, mut seen) = (Loader::new(), BTreeSet::new());
         for name in names {
             let view = self.view(name.as_ref())?;
-            if seen.insert(view.regions[0].name) {
+            if seen.insert(view.first.name) {
                 loader.on_device(name.as_ref(), view);
             }
         }
         Ok(loader.load(stager, stream)?.device)
+    }
+
+    /// Every tensor whole, under its own name.
+    fn views(&self) -> Vec<(String, View<'_>)> {
+        (self.entries.iter())
+            .map(|(name, entry)| (name.clone(), View::new(name, entry)))
+            .collect()
     }
 }
 

@@ -81,8 +81,8 @@ pub struct Loaded {
 #[derive(Default)]
 #[must_use = "a loader reads nothing until `load` is called"]
 pub struct Loader<'a> {
-    device: Vec<(String, View<'a>)>,
-    host: Vec<(String, View<'a>)>,
+    pub(super) device: Vec<(String, View<'a>)>,
+    pub(super) host: Vec<(String, View<'a>)>,
     fills: Vec<(View<'a>, Box<dyn Locate + 'a>)>,
 }
 
@@ -144,13 +144,13 @@ impl<'a> Loader<'a> {
         );
         dests.extend(host.iter_mut().map(|(at, it)| (&self.host[*at].1, it as _)));
         self.fills
-            .sort_by_cached_key(|(view, _)| view.regions[0].entry.place());
+            .sort_by_cached_key(|(view, _)| view.first.entry.place());
         dests.extend(
             self.fills
                 .iter_mut()
                 .map(|(view, it)| (&*view, &mut **it as _)),
         );
-        let regions = Vec::from_iter(dests.iter().flat_map(|&(view, _)| &view.regions));
+        let regions = Vec::from_iter(dests.iter().flat_map(|&(view, _)| view.regions()));
 
         // The regions of a view share its memory, so they are one entry. Errors number them all.
         let mut plan = StagingPlan::new();
@@ -160,7 +160,7 @@ impl<'a> Loader<'a> {
                 routes.entry = numbers.start;
                 let dest = dest.locate_mut(submission)?;
                 check_size(view.dtype, &view.shape, &dest)?;
-                for (region, number) in view.regions.iter().zip(&mut numbers) {
+                for (region, number) in view.regions().zip(&mut numbers) {
                     routes.entry = number;
                     add_region(routes, region, &view.shape, &dest)?;
                 }
@@ -208,15 +208,16 @@ fn allocate<M>(
     new: impl Fn(usize) -> Result<M>,
     split_to: impl Fn(&mut M, usize) -> Result<M>,
 ) -> Result<Vec<(usize, M)>> {
-    wanted.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-    if let Some([_, (name, _)]) = wanted.windows(2).find(|pair| pair[0].0 == pair[1].0) {
-        return Err(in_tensor(
-            name,
-            Error::invalid("two tensors have that name"),
-        ));
+    // Lists mostly come in order, and then one pass over the names is enough.
+    if !wanted.is_sorted_by(|a, b| a.0 < b.0) {
+        wanted.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        if let Some([_, (name, _)]) = wanted.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+            let error = Error::invalid("two tensors have that name");
+            return Err(in_tensor(name, error));
+        }
     }
     let sized = |(index, (_, view)): (usize, &(String, View<'_>))| {
-        (view.regions[0].entry.place(), index, view.bytes())
+        (view.first.entry.place(), index, view.bytes())
     };
     let mut order = Vec::from_iter(wanted.iter().enumerate().map(sized));
     order.sort_unstable();
@@ -225,7 +226,7 @@ fn allocate<M>(
     });
     for file in order.chunk_by(|a, b| a.0.0 == b.0.0) {
         let bytes = (file.iter()).fold(0, |sum: usize, it| sum.saturating_add(padded(it.2)));
-        let path = wanted[file[0].1].1.regions[0].entry.path();
+        let path = wanted[file[0].1].1.first.entry.path();
         let mut block = new(bytes).map_err(|error| in_file(path, error))?;
         for &(_, index, bytes) in file {
             made.push((

@@ -1,5 +1,6 @@
 //! Slices of a checkpoint's tensors and joins of them, and which bytes of the files those are.
 
+use std::iter;
 use std::ops::RangeBounds;
 
 use safetensors::Dtype;
@@ -45,8 +46,9 @@ use crate::size::resolve;
 pub struct View<'a> {
     pub(super) dtype: Dtype,
     pub(super) shape: Vec<usize>,
-    /// They cover the view exactly. There is at least one, though it may have no elements.
-    pub(super) regions: Vec<Region<'a>>,
+    /// Its regions cover it exactly, and some may have no elements. Only a join has more than one.
+    pub(super) first: Region<'a>,
+    rest: Vec<Region<'a>>,
 }
 
 /// A box of one tensor's elements, and its place in a view.
@@ -82,8 +84,13 @@ impl<'a> View<'a> {
         Self {
             dtype: entry.dtype(),
             shape: entry.shape().to_vec(),
-            regions: vec![Region { name, entry, edges }],
+            first: Region { name, entry, edges },
+            rest: Vec::new(),
         }
+    }
+
+    pub(super) fn regions(&self) -> impl Iterator<Item = &Region<'a>> {
+        iter::once(&self.first).chain(&self.rest)
     }
 
     /// The type of its elements.
@@ -132,7 +139,7 @@ impl<'a> View<'a> {
             self.check_whole_bytes(range.end)?;
         }
         self.shape[dim] = range.len();
-        for Region { edges, .. } in &mut self.regions {
+        for Region { edges, .. } in iter::once(&mut self.first).chain(&mut self.rest) {
             let Edge { from, to, len } = edges[dim];
             let [start, end] = [to, to + len].map(|at| at.clamp(range.start, range.end));
             edges[dim] = Edge {
@@ -187,8 +194,10 @@ impl<'a> View<'a> {
                     next.dtype, next.shape, whole.dtype, whole.shape
                 )))));
             }
-            (next.regions.iter_mut()).for_each(|region| region.edges[dim].to += before);
-            whole.regions.append(&mut next.regions);
+            for mut region in iter::once(next.first).chain(next.rest) {
+                region.edges[dim].to += before;
+                whole.rest.push(region);
+            }
             whole.shape = joined;
         }
         Ok(whole)
@@ -203,10 +212,8 @@ impl<'a> View<'a> {
             return Err(self.named(Error::invalid(problem)));
         };
         self.check_whole_bytes(row)?;
-        if let [Region { edges, .. }] = &mut self.regions[..]
-            && edges.is_empty()
-        {
-            edges.extend(self.shape.iter().map(|&len| Edge {
+        if self.first.edges.is_empty() {
+            self.first.edges.extend(self.shape.iter().map(|&len| Edge {
                 from: 0,
                 to: 0,
                 len,
@@ -225,7 +232,7 @@ impl<'a> View<'a> {
 
     /// Says in `error` which tensor the view starts with.
     pub(super) fn named(&self, error: Error) -> Error {
-        self.regions[0].named(error)
+        self.first.named(error)
     }
 }
 
