@@ -35,7 +35,8 @@ pub(super) unsafe fn prepare(
     count: &dyn Fn(usize),
 ) -> Result<()> {
     let (current, stream) = (&submission.current, &*submission.stream.raw);
-    if routes.fills.is_empty() && routes.within.is_empty() && !submission.follows_a_transfer() {
+    let waits = submission.follows_a_transfer() && !routes.at_rest;
+    if routes.fills.is_empty() && routes.within.is_empty() && !waits {
         return Ok(());
     }
     // SAFETY: the caller's promise, and `finish` waits for whatever has started.
@@ -131,7 +132,8 @@ impl Carrier<'_> {
 }
 
 impl Carry for Carrier<'_> {
-    type Event = RawEvent;
+    /// `None` if the plan runs without the GPU.
+    type Event = Option<RawEvent>;
 
     unsafe fn handle(&self, positions: Range<usize>, ring: &mut [u8]) -> Outcome {
         let first = self.on_host(positions.clone()).next();
@@ -168,7 +170,10 @@ impl Carry for Carrier<'_> {
         }
     }
 
-    unsafe fn enqueue(&self, positions: Range<usize>, chunk: u64) -> Result<RawEvent> {
+    unsafe fn enqueue(&self, positions: Range<usize>, chunk: u64) -> Result<Self::Event> {
+        if self.routes.at_rest {
+            return Ok(None);
+        }
         let (stream, route, direction) = (self.stream, self.route, self.route.direction);
         // A reader or writer may have made another context current since the last copy.
         let current = stream.context.enter()?;
@@ -191,15 +196,17 @@ impl Carry for Carrier<'_> {
             }?;
         }
         batch.map_or(Ok(()), Router::finish)?;
-        RawEvent::record(&current, stream, false)
+        RawEvent::record(&current, stream, false).map(Some)
     }
 
-    fn wait(&self, event: RawEvent) -> Result<()> {
-        event.wait()
+    fn wait(&self, event: Self::Event) -> Result<()> {
+        event.map_or(Ok(()), |event| event.wait())
     }
 
     fn wait_or_abort(&self) {
-        self.stream.wait_or_abort();
+        if !self.routes.at_rest {
+            self.stream.wait_or_abort();
+        }
     }
 
     fn arrived(&self, positions: Range<usize>) {

@@ -21,7 +21,8 @@ use crate::transfer::{AnyDest, AnySource, DeviceDest, DeviceSource};
 /// [`copy`](Self::copy) takes any two ends, and the other methods are the stager's own. Each only
 /// adds a piece to the list. Pieces are numbered from 0 as they are added, which is how
 /// [`Error::piece`](crate::Error::piece) names one. Directions may be mixed: a piece that reads a
-/// file sees what earlier pieces wrote there, and none of what later ones write.
+/// file sees what earlier pieces wrote there, and none of what later ones write. Two writes of the same
+/// bytes need a piece between them whose source is a file, or that goes from host memory to memory.
 ///
 /// Every piece between the host and the GPU passes through the stager's ring, even if its memory is
 /// pinned already.
@@ -53,6 +54,9 @@ use crate::transfer::{AnyDest, AnySource, DeviceDest, DeviceSource};
 #[must_use = "a plan moves nothing until a stager runs it"]
 pub struct StagingPlan<'a> {
     entries: Vec<Entry<'a>>,
+    /// Whether its ends are only files, and host memory on which no stream has work. It then runs
+    /// without the GPU.
+    pub(crate) at_rest: bool,
 }
 
 /// Holds the ends of a copy, and when called locates them and adds them to the routes.
@@ -232,6 +236,7 @@ impl<'a> StagingPlan<'a> {
         name: Name<'_>,
     ) -> Result<Routes<'_>> {
         let mut routes = Routes::default();
+        routes.at_rest = self.at_rest;
         for (number, entry) in self.entries.iter_mut().enumerate() {
             routes.entry = number;
             entry(submission, &mut routes).map_err(|error| name(error, routes.entry))?;

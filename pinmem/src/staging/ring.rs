@@ -56,9 +56,14 @@ impl Ring {
             );
             return Err(Error::invalid(message));
         }
-        let ring = match &mut self.memory {
+        let mut unpinned;
+        let ring: &mut [u8] = match &mut self.memory {
             _ if routes.is_empty() => return Ok(()),
             Some(ring) => ring,
+            None if jobs.routes.at_rest => {
+                unpinned = vec![0; self.limits.ring_bytes];
+                &mut unpinned
+            }
             none => none.insert(self.alloc.zeroed(&self.device, self.limits.ring_bytes)?),
         };
         // Direct I/O needs aligned memory, and CUDA aligns a small allocation only to 512 bytes.

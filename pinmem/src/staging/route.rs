@@ -75,6 +75,8 @@ pub(crate) struct Routes<'a> {
     /// Whether any end keeps the plan off the multiprocessors.
     pub(super) copy_engines_only: bool,
     pub(super) has_direct_file: bool,
+    /// As for the plan.
+    pub(super) at_rest: bool,
     /// The bytes of all entries.
     pub(super) bytes: usize,
     /// The number by which errors know the copies that are added next. It must never fall.
@@ -184,10 +186,10 @@ impl<'a> Routes<'a> {
             if file == next_file && next - start < len {
                 let a = a.entry_at(at + (next - start) as usize).0;
                 let b = b.entry_at(next_at).0;
-                let message = format!(
-                    "it overlaps piece {} at byte {next} of their file",
-                    a.min(b)
-                );
+                let message = match a.min(b) {
+                    _ if a == b => format!("it would write byte {next} of its file twice"),
+                    other => format!("it overlaps piece {other} at byte {next} of their file"),
+                };
                 return Err(name(Error::invalid(message), a.max(b)));
             }
         }

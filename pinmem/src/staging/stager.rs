@@ -345,10 +345,11 @@ impl Stager {
     /// [`LengthMismatch`](crate::ErrorKind::LengthMismatch) if the ends of a piece differ in length,
     /// those of [`upload_file`](Self::upload_file) and [`download_file`](Self::download_file), and
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if two pieces would write the same bytes of
-    /// a file with no upload between them. All pieces are checked before any moves.
+    /// a file with nothing between them that [puts them in order](StagingPlan). Lengths, ranges and
+    /// overlaps are checked before any piece moves.
     ///
     /// [`Error::piece`] says which piece was refused or failed. If it failed, every earlier piece has
-    /// arrived, and [`Error::offset`] says how much of this one.
+    /// arrived, and [`Error::offset`] says how much of this one. Any of the rest may have too.
     ///
     /// # Aborts
     /// If [every way of waiting fails](crate#the-one-abort).
@@ -364,7 +365,7 @@ impl Stager {
         caller: Option<&mut Handler<'_>>,
         name: Name<'_>,
     ) -> Result<()> {
-        let submission = self.begin(stream)?;
+        let submission = self.begin(stream, plan.at_rest)?;
         let routes = &plan.routes(&submission, name)?;
         let count = &progress::counter(self.observer.as_ref(), routes.bytes);
         // SAFETY: the plan holds the ends until this function returns.
@@ -381,9 +382,9 @@ impl Stager {
         unsafe { self.ring.run(jobs, caller, name) }
     }
 
-    fn begin<'a>(&self, stream: &'a Stream) -> Result<Submission<'a>> {
+    fn begin<'a>(&self, stream: &'a Stream, at_rest: bool) -> Result<Submission<'a>> {
         (self.ring.device).check_usable_with(stream.device(), "the stager")?;
-        stream.begin()
+        stream.begin_unless(at_rest)
     }
 
     /// Stages a copy of a slice, or leaves it to the driver if that is as fast.
@@ -394,7 +395,7 @@ impl Stager {
         mut dest: impl Locate,
         direction: Direction,
     ) -> Result<()> {
-        let submission = self.begin(stream)?;
+        let submission = self.begin(stream, false)?;
         let (from, to) = (source.locate(&submission)?, dest.locate_mut(&submission)?);
         from.check_fits(&to)?;
         let (host, bytes) = (

@@ -10,20 +10,34 @@ use super::endpoint::direction;
 use super::endpoint::sealed::Submission;
 use super::stream::Started;
 use super::{Buffers, Endpoint, Event, Stream, Transfer};
-use crate::api::{Direction, pinned_ranges};
+use crate::api::{Current, Direction, pinned_ranges};
 use crate::error::{BoxError, Error, ErrorKind, Rejected, Result};
 use crate::memory::Layout;
 use crate::memory::shared::{AccessKind, REGISTRY, SliceAccess};
 
 impl Stream {
     pub(crate) fn begin(&self) -> Result<Submission<'_>> {
-        let current = self.raw.begin()?;
-        Ok(Submission {
+        Ok(self.submission(self.raw.begin()?))
+    }
+
+    /// Like [`begin`](Self::begin), unless the ends are `at_rest`: host memory on which no stream has
+    /// work. Nothing is then enqueued, so the stream is not looked at, and may have had a fault.
+    #[cfg(feature = "staging")]
+    pub(crate) fn begin_unless(&self, at_rest: bool) -> Result<Submission<'_>> {
+        match at_rest {
+            // A reset may have freed the memory, which entering the context finds out.
+            true => Ok(self.submission(self.raw.context.enter()?)),
+            false => self.begin(),
+        }
+    }
+
+    fn submission<'a>(&'a self, current: Current<'a>) -> Submission<'a> {
+        Submission {
             stream: self,
             loans: RefCell::default(),
             last_awaited: Cell::default(),
             current,
-        })
+        }
     }
 
     pub(super) fn start_copy<S: Endpoint, D: Endpoint>(

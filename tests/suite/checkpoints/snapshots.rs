@@ -8,7 +8,7 @@ use pinmem::safetensors::{Dtype, Saver, Snapshot};
 use pinmem::{DeviceBuffer, ErrorKind, Rows};
 
 use super::{Model, SINGLE, Store, model, reference};
-use crate::support::{Rig, assert_same, pattern, race_size, refused, wipe};
+use crate::support::{Machine, Rig, assert_same, pattern, race_size, refused, wipe};
 
 impl Store {
     /// The file that `saver` writes, from another thread.
@@ -176,4 +176,36 @@ fn a_snapshot_of_nothing_or_of_a_mixture_is_never_saved() {
     );
     assert_eq!(store.rig.sim().pending(), 0);
     refused(snapshot.saver(), ErrorKind::InvalidInput, "of nothing");
+}
+
+#[test]
+fn a_finished_snapshot_is_saved_beside_a_busy_stream_and_after_a_fault() {
+    let mut store = Store::on(Rig::on(Machine::simulated("").allow_leaks()));
+    let (data, path) = (pattern(3 << 20, 3), store.path(SINGLE));
+    let (Store { rig, stager, .. }, mut snapshot) = (&mut store, Snapshot::new());
+    let mut saver = Saver::new();
+    saver.tensor("a", Dtype::U8, &[data.len()], rig.uploaded(&data));
+    let mut saver = snapshot.take(&rig.stream, saver).unwrap().wait().unwrap();
+
+    let mut save = |saver: Saver<'_>| {
+        _ = fs::remove_file(&path);
+        saver.save(stager, &rig.stream, &path)?;
+        assert_same(&fs::read(&path).unwrap(), &one_tensor(&data));
+        Ok::<_, pinmem::Error>(())
+    };
+    let saved = rig.stalled(&rig.stream, || save(snapshot.saver().unwrap()));
+    saved.unwrap();
+
+    // Nobody sees this one's copy end, so it may be incomplete.
+    let mut unfinished = Snapshot::new();
+    saver.sync(false);
+    let _copying = unfinished.take(&rig.stream, saver).unwrap();
+    rig.sim().kill_contexts(700);
+    save(snapshot.saver().unwrap()).unwrap();
+    refused(unfinished.saver(), ErrorKind::ContextLost, "700");
+
+    // Work that the fault ended may have been writing any other tensor.
+    let mut with_more = snapshot.saver().unwrap();
+    with_more.tensor("b", Dtype::U8, &[1], b"b");
+    refused(save(with_more), ErrorKind::ContextLost, "700");
 }

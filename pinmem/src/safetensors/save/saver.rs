@@ -61,6 +61,8 @@ pub struct Saver<'a> {
     pub(super) sources: Vec<Source<'a>>,
     pub(super) metadata: BTreeMap<String, String>,
     pub(super) sync: bool,
+    /// Whether all its tensors are a finished snapshot's, on which no stream has work.
+    pub(super) at_rest: bool,
 }
 
 impl<'a> Default for Saver<'a> {
@@ -69,6 +71,7 @@ impl<'a> Default for Saver<'a> {
             sources: Vec::new(),
             metadata: BTreeMap::from([("format".into(), "pt".into())]),
             sync: true,
+            at_rest: false,
         }
     }
 }
@@ -146,6 +149,7 @@ impl<'a> Saver<'a> {
         data: S,
     ) -> &mut Self {
         const { assert!(!S::Side::FILE, "a saver cannot take a tensor from a file") };
+        self.at_rest = false;
         self.sources.push(Source {
             name: name.into(),
             dtype,
@@ -274,7 +278,7 @@ impl<'a> Saver<'a> {
 
     /// Refuses what could not be saved, before any file is made.
     pub(super) fn check(&self, stream: &Stream) -> Result<()> {
-        let (submission, mut names) = (stream.begin()?, BTreeSet::new());
+        let (submission, mut names) = (stream.begin_unless(self.at_rest)?, BTreeSet::new());
         for source in &self.sources {
             let checked = match source.name.as_str() {
                 METADATA_KEY => Err(Error::invalid("the format reserves that name")),
@@ -329,6 +333,7 @@ impl<'a> Saver<'a> {
         }
 
         let (mut plan, mut entries) = (StagingPlan::new(), Vec::new());
+        plan.at_rest = self.at_rest;
         for (output, header, file, _) in &opened {
             for (source, start) in output.placed() {
                 plan.write(source, Home::file(file), (header.len() + start) as u64);

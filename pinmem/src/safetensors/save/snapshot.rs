@@ -140,20 +140,25 @@ impl Snapshot {
         Ok(copying.event().clone())
     }
 
-    /// The copy, to save by any stager and stream of its device. That waits for it to be complete.
-    /// [`Snapshot`] has an example.
+    /// Waits for the copy to be complete, and gives it to save by any stager and stream of its device.
+    /// That save makes no use of the GPU: it waits for no other work on the stream, and a kernel's
+    /// fault does not stop it. [`Snapshot`] has an example.
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if none has been taken, or the last attempt
-    /// failed and left none. An empty checkpoint would replace a good one.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if none has been taken, or the last attempt
+    ///   failed and left none. An empty checkpoint would replace a good one.
+    /// - [`ContextLost`](crate::ErrorKind::ContextLost) if a fault came before any wait had seen the
+    ///   copy end.
     pub fn saver(&self) -> Result<Saver<'_>> {
         let problem = "the snapshot is of nothing, since none was taken or the last one failed";
         let taken = self.taken.as_ref().ok_or_else(|| Error::invalid(problem))?;
+        taken.memory.event().wait()?;
         let mut saver = Saver::new();
         for (name, dtype, shape, bytes) in &taken.tensors {
             saver.tensor(name, *dtype, shape, Part::new(&taken.memory, bytes.clone()));
         }
         saver.metadata(&taken.metadata).sync(taken.sync);
+        saver.at_rest = true;
         Ok(saver)
     }
 
