@@ -227,7 +227,9 @@ impl Error {
 
     /// Says which of many pieces it concerns.
     pub(crate) fn in_piece(mut self, index: usize) -> Self {
-        self.0.message = format!("piece {index}: {}", self.0.message);
+        // A piece of a plan can have `Pieces` of its own.
+        let its = if self.0.piece.is_some() { "its " } else { "" };
+        self.0.message = format!("piece {index}: {its}{}", self.0.message);
         self.0.piece = Some(index);
         self
     }

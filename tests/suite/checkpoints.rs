@@ -432,7 +432,7 @@ fn bad_tensors_and_paths_are_refused_and_leave_no_file() {
             "\"b\": its shape",
         );
         refused(save("b", Dtype::F4, &[7]), invalid, "\"b\": its shape");
-        let words = "\"b\": F32 [2] takes 8 bytes, but it has 4";
+        let words = "\"b\": F32 [2] takes 8 bytes, but the memory given for it has 4";
         refused(
             save("b", Dtype::F32, &[2]),
             ErrorKind::LengthMismatch,

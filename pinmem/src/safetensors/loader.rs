@@ -122,7 +122,7 @@ impl<'a> Loader<'a> {
     /// - [`LengthMismatch`](crate::ErrorKind::LengthMismatch) if memory to fill has another size than
     ///   its view.
     /// - [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the GPU or the host has no room.
-    /// - [`Io`](crate::ErrorKind::Io) if a read fails.
+    /// - [`Io`](crate::ErrorKind::Io) if a read fails, as when a file has been cut short.
     /// - [`InvalidData`](crate::ErrorKind::InvalidData) if a file has been overwritten since it was
     ///   opened.
     /// - Those of [every transfer](Stager#errors).
@@ -192,7 +192,7 @@ pub(super) fn check_size(dtype: Dtype, shape: &[usize], memory: &Layout<'_>) -> 
         Some(bytes) => Err(Error::new(
             ErrorKind::LengthMismatch,
             excerpt(format_args!(
-                "{dtype} {shape:?} takes {bytes} bytes, but it has {found}"
+                "{dtype} {shape:?} takes {bytes} bytes, but the memory given for it has {found}"
             )),
         )),
         None => Err(Error::invalid(

@@ -70,6 +70,7 @@ pub(super) fn repeat(
     mut step: impl FnMut(usize) -> io::Result<usize>,
 ) -> Outcome {
     const PIPE_ADVICE: &str = "pass a pipe or socket as a reader or writer";
+    const BAD_DESCRIPTOR: i32 = 9;
     let mut done = 0;
     while done < len {
         let cause = match step(done) {
@@ -87,6 +88,9 @@ pub(super) fn repeat(
         };
         let error = match cause.kind() {
             ErrorKind::NotSeekable => Error::io(call, cause).note(PIPE_ADVICE),
+            _ if cfg!(unix) && cause.raw_os_error() == Some(BAD_DESCRIPTOR) => {
+                Error::io(call, cause).note(format_args!("open the file with `{call}(true)`"))
+            }
             _ => Error::io(call, cause),
         };
         return Err(Failure::from(error).after(done));

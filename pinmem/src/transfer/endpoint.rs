@@ -159,8 +159,9 @@ pub trait Endpoint: Locate + Sized {
 pub(crate) const fn assert_one_range<E: Endpoint>() {
     assert!(
         E::ONE_RANGE,
-        "`Pieces` and `Rows` are not one range, so they cannot be lent, narrowed or nested; to lend \
-         many buffers pass a `Vec` of them, and narrow buffers before making pieces of them"
+        "`Pieces` and `Rows` are not one range, so they cannot be lent, narrowed, nested or filled by \
+         a `Loader`; to lend many buffers pass a `Vec` of them, and narrow buffers before making pieces \
+         of them"
     );
 }
 

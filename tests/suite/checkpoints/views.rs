@@ -220,7 +220,7 @@ fn a_view_that_cannot_be_made_or_loaded_says_why_and_names_its_tensor() {
     refused(
         loaded,
         ErrorKind::LengthMismatch,
-        "\"mask\": U8 [7] takes 7 bytes, but it has 6",
+        "\"mask\": U8 [7] takes 7 bytes, but the memory given for it has 6",
     );
     assert_eq!(first, [0; 2]);
 

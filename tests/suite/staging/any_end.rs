@@ -335,6 +335,24 @@ fn blocks_of_a_file_must_not_overlap_and_nothing_is_filled_before_that_is_known(
 }
 
 #[test]
+fn an_error_tells_a_plans_piece_from_those_within_it_and_says_how_to_open_the_file() {
+    let (rig, file) = (Rig::new(), tempfile::NamedTempFile::new().unwrap());
+    let read_only = std::fs::File::open(&file).unwrap();
+    let (mut stager, slots) = (Stager::new(&rig.device), FileRange::new(&read_only, 0, 8));
+    let mut write = |to| {
+        let mut plan = StagingPlan::new();
+        plan.copy(&[1u8; 8], to);
+        stager.run(&rig.stream, plan)
+    };
+    let beyond = write(Pieces::blocks([slots], 4, [0, 2]));
+    refused(beyond, ErrorKind::InvalidInput, "piece 0: its piece 1: ");
+    let twice = write(Pieces::blocks([slots, slots], 4, [1]));
+    refused(twice, ErrorKind::InvalidInput, "byte 4 of its file twice");
+    let unwritable = write(Pieces::new([slots]));
+    refused(unwritable, ErrorKind::Io, "with `write(true)`");
+}
+
+#[test]
 fn a_file_range_beyond_all_sizes_is_an_error() {
     let (rig, file) = (Rig::new(), file_of(&[1; 64]));
     let mut stager = Stager::new(&rig.device);
