@@ -161,9 +161,9 @@ impl<'a> Saver<'a> {
     }
 
     /// Adds named tensors, such as the map that [`Checkpoint::load`](crate::safetensors::Checkpoint::load) gives.
-    pub fn tensors<M: AnySource + Sync + 'a>(
+    pub fn tensors(
         &mut self,
-        tensors: impl IntoIterator<Item = (impl Into<String>, &'a Tensor<M>)>,
+        tensors: impl IntoIterator<Item = (impl Into<String>, &'a Tensor<impl AnySource + Sync + 'a>)>,
     ) -> &mut Self {
         for (name, tensor) in tensors {
             self.tensor(name, tensor.dtype, &tensor.shape, &tensor.data);
