@@ -60,6 +60,7 @@ impl Ring {
         let ring: &mut [u8] = match &mut self.memory {
             _ if routes.is_empty() => return Ok(()),
             Some(ring) => ring,
+            // After a fault nothing can be pinned, and a plan without the GPU has no need of it.
             None if jobs.routes.at_rest => {
                 unpinned = vec![0; self.limits.ring_bytes];
                 &mut unpinned
