@@ -38,42 +38,63 @@ fn compute(stream: &Stream, scratch: &DeviceBuffer<u32>, times: usize) -> Result
     })?
 }
 
+/// What runs beside a step.
+#[derive(Clone, Copy, PartialEq)]
+enum Beside {
+    Nothing,
+    Snapshot,
+    /// One copy of as many bytes to pinned memory, which is the least that a snapshot can cost.
+    PlainCopy,
+}
+
 fn snapshot_pause(device: &Device) -> Result<()> {
     let state = DeviceBuffer::<u8>::zeroed(device, TENSOR * TENSORS)?.into_chunks(TENSOR)?;
+    let whole = DeviceBuffer::<u8>::zeroed(device, TENSOR * TENSORS)?;
+    let mut pinned = PinnedBuffer::zeroed(device, whole.len())?;
     let scratch = DeviceBuffer::zeroed(device, 256 << 20)?;
     let (main, side, mut snapshot) = (Stream::new(device)?, Stream::new(device)?, Snapshot::new());
-    // The milliseconds on the GPU from the end of one optimiser's step to the start of the next.
-    let mut step = |fills, with_snapshot| -> Result<f64> {
+    // From the end of one optimiser's step to the start of the next: the milliseconds in which the
+    // GPU has no training to do, and those in which it has.
+    let mut step = |fills, beside| -> Result<[f64; 2]> {
         let (start, mut saver) = (main.record_timed()?, Saver::new());
-        for (number, tensor) in state.iter().enumerate().filter(|_| with_snapshot) {
+        let tensors = state.iter().filter(|_| beside == Beside::Snapshot);
+        for (number, tensor) in tensors.enumerate() {
             saver.tensor(format!("layers.{number}"), Dtype::U8, &[TENSOR], tensor);
         }
         side.wait_event(&start)?;
-        let end: Event = side.scope(|s| {
-            let copied = with_snapshot.then(|| snapshot.take_scoped(s, &saver));
+        let [began, computed, end]: [Event; 3] = side.scope(|s| {
+            let copied = match beside {
+                Beside::Nothing => start.clone(),
+                Beside::Snapshot => snapshot.take_scoped(s, &saver)?,
+                Beside::PlainCopy => s.download(&whole, &mut pinned)?.event().clone(),
+            };
+            let began = main.record_timed()?;
             compute(&main, &scratch, fills).map_err(pinmem::Error::other)?;
-            copied
-                .transpose()?
-                .map_or(Ok(()), |it| main.wait_event(&it))?;
-            main.record_timed()
+            let computed = main.record_timed()?;
+            main.wait_event(&copied)?;
+            Ok([began, computed, main.record_timed()?])
         })?;
-        Ok(end.elapsed_since(&start)?.as_secs_f64() * 1e3)
+        let (all, busy) = (end.elapsed_since(&start)?, computed.elapsed_since(&began)?);
+        Ok([all.saturating_sub(busy), busy].map(|time| time.as_secs_f64() * 1e3))
     };
-    step(10, false)?;
-    let fills = (STEP_MS / (step(100, false)? / 100.0)) as usize;
-    let first = step(fills, true)?;
-    let (mut alone, mut beside) = (Vec::new(), Vec::new());
+    step(10, Beside::Nothing)?;
+    let fills = (STEP_MS / (step(100, Beside::Nothing)?[1] / 100.0)) as usize;
+    let [first, _] = step(fills, Beside::Snapshot)?;
+    println!("pause for the first snapshot of 4 GB: {first:.1} ms");
+    let mut cases = [
+        ("alone", Beside::Nothing, Vec::new()),
+        ("beside a repeated snapshot", Beside::Snapshot, Vec::new()),
+        ("beside a plain copy", Beside::PlainCopy, Vec::new()),
+    ];
     for _ in 0..ROUNDS {
-        alone.push(step(fills, false)?);
-        beside.push(step(fills, true)?);
+        for (_, beside, samples) in &mut cases {
+            samples.push(step(fills, *beside)?);
+        }
     }
-    let (alone, beside) = (median(alone), median(beside));
-    println!("a step alone: {alone:.1} ms");
-    println!(
-        "pause for the first snapshot of 4 GB: {:.1} ms",
-        first - alone
-    );
-    println!("pause for a repeated one: {:.1} ms", beside - alone);
+    for (name, _, samples) in cases {
+        let [pause, busy] = [0, 1].map(|part| median(samples.iter().map(|it| it[part]).collect()));
+        println!("a step {name}: a pause of {pause:.1} ms, and {busy:.1} ms of work");
+    }
     Ok(())
 }
 
