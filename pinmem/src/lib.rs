@@ -114,7 +114,7 @@ pub use pool::{GrowableBuffer, Pool, PoolOptions, PoolStats};
 pub use staging::{FileRange, Progress, Stager, StagerOptions, StagingPlan};
 pub use transfer::{
     AnyDest, AnySource, Buffers, DeviceDest, DeviceSource, Endpoint, Event, HostDest, HostSource,
-    KernelArg, Part, Scope, Stream, Transfer,
+    KernelArg, Part, Priority, Scope, Stream, Transfer,
 };
 #[cfg(feature = "async")]
 pub use transfer::{EventFuture, TransferFuture};

@@ -3,7 +3,7 @@
 use std::{mem, sync::Arc, time::Duration};
 
 use cuda_sim::Fault;
-use pinmem::{ErrorKind, Part, Registered};
+use pinmem::{ErrorKind, Part, Priority, Registered, Stream};
 
 use crate::support::{Machine, Rig, assert_same, eventually, pattern, refused};
 
@@ -304,4 +304,20 @@ fn a_held_buffer_waits_for_the_streams_earlier_work() {
     });
     let (_, gpu) = rig.new_stream().upload(host, held).unwrap().wait().unwrap();
     assert_eq!(gpu.to_vec().unwrap(), [5]);
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn each_priority_is_above_the_one_before() {
+    let rig = Rig::new();
+    let level = |priority| {
+        let (stream, mut level) = (Stream::with_priority(&rig.device, priority).unwrap(), 1);
+        ok!(rig
+            .device
+            .driver()
+            .cuStreamGetPriority(stream.as_raw(), &mut level));
+        level
+    };
+    let levels = [Priority::Normal, Priority::High, Priority::Highest].map(level);
+    assert!(matches!(levels, [0, -1, ..-1]), "{levels:?}");
 }

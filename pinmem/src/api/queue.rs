@@ -46,12 +46,22 @@ impl RefUnwindSafe for RawStream {}
 impl UnwindSafe for RawStream {}
 
 impl RawStream {
-    /// A new stream that does not synchronise with the default one.
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
+    /// A new stream that does not synchronise with the default one. A lower `priority` goes first,
+    /// and CUDA clamps it to the GPU's range, of which 0 is the last.
+    pub fn new(context: &Arc<Context>, priority: i32) -> Result<Self> {
         let _current = context.enter()?;
         let (mut raw, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING.0);
+        let driver = context.driver;
         // SAFETY: the out-pointer is valid.
-        unsafe { call!(context.driver, cuStreamCreate(&mut raw, flags)) }?;
+        unsafe {
+            match priority {
+                0 => call!(driver, cuStreamCreate(&mut raw, flags)),
+                _ => call!(
+                    driver,
+                    cuStreamCreateWithPriority(&mut raw, flags, priority)
+                ),
+            }
+        }?;
         Ok(Self::with_handle(context, raw, None))
     }
 

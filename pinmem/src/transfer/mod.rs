@@ -28,4 +28,4 @@ pub use part::Part;
 #[cfg(feature = "batch")]
 pub use pieces::{Pieces, Rows};
 pub use scope::Scope;
-pub use stream::Stream;
+pub use stream::{Priority, Stream};

@@ -45,13 +45,56 @@ pub struct Stream {
     pub(crate) raw: Arc<RawStream>,
 }
 
+/// Whose kernels get a multiprocessor first when one comes free. See [`Stream::with_priority`].
+///
+/// It matters to kernels, the one that moves a batch of small pieces among them, and not to the copy
+/// engines. It interrupts nothing: a kernel that fills the GPU in a single wave frees no
+/// multiprocessor until it ends. A GPU without priorities treats all three alike.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Priority {
+    /// The lowest, which a stream has unless it asks for another.
+    #[default]
+    Normal,
+    /// One level above that, as PyTorch's `priority=-1`.
+    High,
+    /// The highest that the GPU has, for when your own kernels are on a `High` stream.
+    Highest,
+}
+
 impl Stream {
     /// Creates a stream that does not synchronise with the default stream.
     ///
     /// # Errors
     /// Only [the common errors](crate#errors-that-any-call-can-give).
     pub fn new(device: &Device) -> Result<Self> {
-        RawStream::new(&device.context).map(Self::from_raw)
+        Self::with_priority(device, Priority::Normal)
+    }
+
+    /// Like [`new`](Self::new), for work that should not queue behind other streams' kernels, such as
+    /// the restore of a cache block that a request is waiting for.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// let urgent = Stream::with_priority(&device, Priority::High)?;
+    /// let mut gpu = DeviceBuffer::zeroed(&device, 2)?;
+    /// urgent.upload_blocking(&[1u8, 2], &mut gpu)?;
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Only [the common errors](crate#errors-that-any-call-can-give).
+    #[doc(alias("cuStreamCreateWithPriority", "cudaStreamCreateWithPriority"))]
+    pub fn with_priority(device: &Device, priority: Priority) -> Result<Self> {
+        let level = match priority {
+            Priority::Normal => 0,
+            Priority::High => -1,
+            // CUDA clamps it to the GPU's range, which has six levels on an H100.
+            Priority::Highest => -100,
+        };
+        RawStream::new(&device.context, level).map(Self::from_raw)
     }
 
     /// Works on a stream that another library owns. Null is the default stream. pinmem never

@@ -7,8 +7,15 @@ type HostFunction = unsafe extern "C" fn(usize);
 
 exports! {
     Init cuStreamCreate(c, out: Ptr<Handle>, flags: u32) { out.set_with(|| c.create_stream(flags)) }
-    Init cuStreamCreateWithPriority(c, out: Ptr<Handle>, flags: u32, _priority: i32) {
-        out.set_with(|| c.create_stream(flags))
+    Init cuStreamCreateWithPriority(c, out: Ptr<Handle>, flags: u32, priority: i32) {
+        let stream = c.create_stream(flags)?;
+        // An H100's range. Work runs only when it is waited for, so the level changes nothing else.
+        c.streams.entry(stream).and_modify(|it| it.priority = priority.clamp(-5, 0));
+        out.set(stream)
+    }
+    Init cuStreamGetPriority(c, stream: Handle, priority: Ptr<i32>) {
+        let stream = c.stream(stream)?;
+        priority.set(c.streams[&stream].priority)
     }
     Init cuStreamDestroy_v2(c, stream: Handle) { c.destroy_stream(stream) }
     Init cuStreamQuery(c, stream: Handle) { c.query_stream(stream) }

@@ -37,6 +37,7 @@ pub struct Stream {
     pub role: Role,
     /// Whether it takes turns with the legacy stream.
     pub blocking: bool,
+    pub priority: i32,
     pub capture: Option<Capture>,
     pub polls: u32,
     pub ops: VecDeque<Operation>,
@@ -52,6 +53,7 @@ impl Stream {
             context,
             role,
             blocking,
+            priority: 0,
             capture: None,
             polls: 0,
             ops,
