@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use pinmem::{ErrorKind, Pool};
+use pinmem::{ErrorKind, EventFuture, Pool, WaitMode};
 
 use crate::support::{Machine, Rig, assert_same, eventually, pattern, race_size, refused, wipe};
 
@@ -162,4 +162,91 @@ fn a_waker_that_panics_does_not_strand_other_tasks() {
     });
     eventually("the other task is woken", || task.wakes() == 1);
     assert_eq!(block_on(gpu).0.unwrap().to_vec().unwrap(), [1]);
+}
+
+/// Awaits an event behind work that only a wait will run.
+fn awaited(rig: &Rig) -> EventFuture {
+    rig.launch(&rig.stream, c"spin", 1, &[0]).unwrap();
+    rig.stream.record().unwrap().into_future()
+}
+
+/// Whether the first poll of a future that cannot end yet asks to be polled again at once.
+fn spins(future: &mut EventFuture) -> bool {
+    let task = Arc::<Task>::default();
+    assert!(task.poll(future).is_pending());
+    task.wakes() > 0
+}
+
+/// Awaits short work until the stream's next task spins, and runs `body` on that task's future
+/// while the stream is stalled. A busy host can make any one wait long.
+fn once_it_spins<R>(rig: &Rig, mut body: impl FnMut(EventFuture) -> R) -> R {
+    let mut result = None;
+    eventually("a task spins", || {
+        (0..2).for_each(|_| block_on(awaited(rig)).0.unwrap());
+        result = rig.stalled(&rig.stream, || {
+            let mut future = awaited(rig);
+            spins(&mut future).then(|| body(future))
+        });
+        result.is_some()
+    });
+    result.unwrap()
+}
+
+#[test]
+fn after_short_waits_one_task_of_a_stream_spins_and_its_turn_outlives_a_cancellation() {
+    let rig = Rig::simulated("");
+    once_it_spins(&rig, |first| {
+        assert!(!spins(&mut awaited(&rig)), "two tasks spin");
+        drop(first);
+        assert!(spins(&mut awaited(&rig)), "the turn was lost");
+    });
+}
+
+#[test]
+fn a_wait_that_turns_out_long_stops_spinning_and_so_does_the_next() {
+    let rig = Rig::simulated("");
+    let (future, task) = once_it_spins(&rig, |mut future| {
+        thread::sleep(Duration::from_millis(5));
+        let task = Arc::<Task>::default();
+        assert!(task.poll(&mut future).is_pending() && task.wakes() == 0);
+        assert!(!spins(&mut awaited(&rig)));
+        (future, task)
+    });
+    eventually("the task is woken", || task.wakes() == 1);
+    block_on(future).0.unwrap();
+}
+
+#[test]
+fn the_wait_mode_makes_tasks_always_or_never_spin() {
+    let rig = Rig::simulated("");
+    drop(once_it_spins(&rig, |future| future));
+    for (mode, expected) in [(WaitMode::Sleep, false), (WaitMode::Spin, true)] {
+        rig.device.set_wait_mode(mode);
+        let future = rig.stalled(&rig.stream, || {
+            let mut futures = [(); 2].map(|()| awaited(&rig));
+            assert_eq!(futures.each_mut().map(spins), [expected; 2]);
+            thread::sleep(Duration::from_millis(5));
+            assert_eq!(futures.each_mut().map(spins), [expected; 2]);
+            futures
+        });
+        future.into_iter().for_each(|it| block_on(it).0.unwrap());
+    }
+}
+
+#[test]
+fn a_spinning_task_ends_with_its_data_or_with_the_contexts_error() {
+    let rig = Rig::new();
+    rig.device.set_wait_mode(WaitMode::Spin);
+    let data = pattern(race_size(), 3);
+    let (gpu, host) = (rig.uploaded(&data), rig.host(data.len()));
+    rig.delay(&rig.stream);
+    let (_, host) = block_on(rig.stream.download(gpu, host).unwrap()).0.unwrap();
+    assert_same(&host, &data);
+
+    let rig = Rig::on(Machine::simulated("").allow_leaks());
+    let future = once_it_spins(&rig, |future| {
+        rig.sim().kill_contexts(719);
+        future
+    });
+    refused(block_on(future).0, ErrorKind::ContextLost, "719");
 }

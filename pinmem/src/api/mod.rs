@@ -9,6 +9,8 @@ macro_rules! call {
     };
 }
 
+#[cfg(feature = "async")]
+mod awaits;
 #[cfg(feature = "batch")]
 mod batch;
 mod context;
@@ -26,6 +28,8 @@ mod runtime;
 mod status;
 mod wait;
 
+#[cfg(feature = "async")]
+pub(crate) use awaits::{Awaits, Spinner};
 #[cfg(feature = "batch")]
 pub(crate) use batch::Strided;
 #[cfg(feature = "cudarc")]

@@ -35,6 +35,8 @@ pub(crate) struct RawStream {
     pub adopted: Option<KeepAlive>,
     /// The position of the last event that we recorded on it.
     recorded: Mutex<Position>,
+    #[cfg(feature = "async")]
+    awaits: Arc<super::Awaits>,
 }
 
 // SAFETY: a stream handle may be used from any thread. The per-thread stream is the exception,
@@ -72,6 +74,8 @@ impl RawStream {
             raw,
             adopted,
             recorded: Mutex::new((STREAMS.fetch_add(1, Ordering::Relaxed), 0)),
+            #[cfg(feature = "async")]
+            awaits: Arc::default(),
         }
     }
 
@@ -266,6 +270,9 @@ pub(crate) struct RawEvent {
     /// Whether it may serve again. One that could not be recorded may be broken.
     reusable: bool,
     done: AtomicBool,
+    /// Its stream's.
+    #[cfg(feature = "async")]
+    pub awaits: Arc<super::Awaits>,
 }
 
 // SAFETY: an event handle may be used from any thread.
@@ -299,6 +306,8 @@ impl RawEvent {
             timed,
             reusable: false,
             done,
+            #[cfg(feature = "async")]
+            awaits: stream.awaits.clone(),
         };
         // SAFETY: both handles are valid. Waits on an earlier recording are not affected.
         unsafe { call!(event.context.driver, cuEventRecord(raw, stream.raw)) }?;

@@ -12,7 +12,7 @@ use super::Context;
 use crate::error::Result;
 
 /// A sleep ends some 50 µs later than asked, which from here on is under 3% of the wait.
-const LONGEST_SPIN: Duration = Duration::from_millis(2);
+pub(super) const LONGEST_SPIN: Duration = Duration::from_millis(2);
 
 /// A poll takes about 1.5 µs. With many streams each is polled less often, so that all of them
 /// together take no more than about a fifth of a core.
@@ -29,7 +29,7 @@ pub(crate) struct Backoff {
 impl Backoff {
     /// For a thread that is blocked on a copy. It ends under 1% late, and a long wait takes about 1%
     /// of a core.
-    const BLOCKED: Self = Self {
+    pub(super) const BLOCKED: Self = Self {
         divisor: 128,
         longest: Duration::from_millis(1),
     };
@@ -52,7 +52,9 @@ impl Backoff {
     }
 }
 
-/// How a thread waits for a copy, a scope, an event or a stream.
+/// How a thread waits for a copy, a scope, an event or a stream, and how a task awaits one.
+///
+/// A task spins by asking once and yielding to its executor, so other tasks go on running.
 ///
 /// [`Device::synchronize`](crate::Device::synchronize), and freeing or unpinning memory, wait inside
 /// CUDA and spin whatever the mode. So does a copy of pageable memory, for the stream's earlier work.
@@ -70,9 +72,12 @@ impl Backoff {
 #[non_exhaustive]
 pub enum WaitMode {
     /// Spins for 2 ms and then sleeps. Short waits end at once, and long ones leave the core free.
+    /// A task spins only if the last two waits awaited on its stream were that short, and no other
+    /// task is spinning for that stream.
     #[default]
     Auto,
     /// Leaves the wait to CUDA, which spins unless the context's scheduling flags say otherwise.
+    /// Every task spins until its work is done.
     Spin,
     /// Always sleeps, for a host with no core to spare. A short wait ends up to about 0.1 ms late.
     Sleep,

@@ -3,11 +3,12 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Instant;
 use std::{fmt, mem};
 
 use super::watcher::Watcher;
 use super::{Buffers, Event, Transfer};
-use crate::api::Backoff;
+use crate::api::{Backoff, Spinner};
 use crate::error::Result;
 use crate::os::fork;
 use crate::sync::{Mutex, lock};
@@ -18,8 +19,9 @@ static WAKER: Watcher = Watcher::new("pinmem-wake", Backoff::TASKS);
 
 /// An [`Event`] being awaited, on any executor. Needs the `async` feature.
 ///
-/// Polling it makes no CUDA call. A background thread wakes it when the work is done or the
-/// context has failed. Dropping it does not block, and does not affect the work.
+/// Polling it never blocks. In a short wait the task asks CUDA once and yields, again and again. In
+/// a long one a background thread wakes it when the work is done or the context has failed:
+/// [`WaitMode`](crate::WaitMode) has the rule. Dropping it does not block, and does not affect the work.
 ///
 /// ```
 /// # cuda_sim::restart_on_simulator();
@@ -43,8 +45,13 @@ static WAKER: Watcher = Watcher::new("pinmem-wake", Backoff::TASKS);
 #[must_use = "a future does nothing unless it is awaited"]
 pub struct EventFuture {
     event: Event,
-    /// Set at the first poll.
-    signal: Option<Arc<Mutex<Signal>>>,
+    stage: Stage,
+}
+
+enum Stage {
+    Unpolled,
+    Spinning(Spinner),
+    Watched(Arc<Mutex<Signal>>),
 }
 
 /// What the background thread and the task leave for each other.
@@ -61,7 +68,7 @@ impl IntoFuture for Event {
     fn into_future(self) -> EventFuture {
         EventFuture {
             event: self,
-            signal: None,
+            stage: Stage::Unpolled,
         }
     }
 }
@@ -70,26 +77,57 @@ impl Future for EventFuture {
     type Output = Result<()>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        let Self { event, signal } = self.get_mut();
+        let Self { event, stage } = self.get_mut();
         if fork::in_child() || event.raw.is_known_done() {
+            // Another future may have seen it done. This one may be kept, and must not keep its turn.
+            if let Stage::Spinning(_) = stage {
+                *stage = Stage::Unpolled;
+            }
             return Poll::Ready(fork::refuse_in_child());
         }
-        let signal = signal.get_or_insert_with(|| {
-            let signal = Arc::<Mutex<Signal>>::default();
-            let theirs = signal.clone();
-            WAKER.watch(event, Box::new(move |outcome| complete(&theirs, outcome)));
-            signal
-        });
-        let waker = context.waker().clone();
-        let mut signal = lock(signal);
-        match signal.outcome.take() {
-            Some(outcome) => Poll::Ready(outcome),
-            None => {
-                signal.waker = Some(waker);
-                Poll::Pending
-            }
+        loop {
+            *stage = match stage {
+                Stage::Unpolled => match Spinner::begin(&event.raw) {
+                    Some(spinner) => Stage::Spinning(spinner),
+                    None => {
+                        let (awaits, began) = (event.raw.awaits.clone(), Instant::now());
+                        watch(event, move || awaits.woken_after(began.elapsed()))
+                    }
+                },
+                Stage::Spinning(spinner) => match spinner.poll(&event.raw) {
+                    Some(Ok(false)) => {
+                        context.waker().wake_by_ref();
+                        return Poll::Pending;
+                    }
+                    Some(outcome) => {
+                        // The future may be kept, but the stream's next task needs its turn.
+                        *stage = Stage::Unpolled;
+                        return Poll::Ready(outcome.map(drop));
+                    }
+                    None => watch(event, || ()),
+                },
+                Stage::Watched(signal) => {
+                    let waker = context.waker().clone();
+                    let mut signal = lock(signal);
+                    let outcome = signal.outcome.take();
+                    signal.waker = outcome.is_none().then_some(waker);
+                    return outcome.map_or(Poll::Pending, Poll::Ready);
+                }
+            };
         }
     }
+}
+
+/// Hands `event` to the background thread, which calls `before_waking` when it is done.
+fn watch(event: &Event, before_waking: impl FnOnce() + Send + 'static) -> Stage {
+    let signal = Arc::<Mutex<Signal>>::default();
+    let theirs = signal.clone();
+    let action = move |outcome| {
+        before_waking();
+        complete(&theirs, outcome);
+    };
+    WAKER.watch(event, Box::new(action));
+    Stage::Watched(signal)
 }
 
 fn complete(signal: &Mutex<Signal>, outcome: Result<()>) {
@@ -111,8 +149,7 @@ impl fmt::Debug for EventFuture {
 
 /// An owned [`Transfer`] being awaited, on any executor. Needs the `async` feature.
 ///
-/// Polling it makes no CUDA call. A background thread wakes it when the work is done or the
-/// context has failed. Dropping it [detaches](Transfer::detach) the transfer, so cancelling is
+/// It waits as an [`EventFuture`] does. Dropping it [detaches](Transfer::detach) the transfer, so cancelling is
 /// safe and does not block. Dropping a `Transfer` itself does block, so call `into_future` at once
 /// on any that is kept across another `.await`.
 ///
