@@ -1,5 +1,6 @@
 //! Copies whose ends are in pieces: their bytes, their refusals and the choice of method.
 
+mod bounce;
 mod foreign;
 mod races;
 mod rows;

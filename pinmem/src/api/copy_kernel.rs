@@ -6,7 +6,7 @@ use std::ptr;
 use cuda_sys::driver::{CUfunction, CUmodule};
 
 use super::copy_tables::{Row, Tables};
-use super::{Current, Direction, RawStream};
+use super::{Current, Direction, Piece, RawStream};
 use crate::error::{ErrorKind, Result};
 use crate::sync::{Mutex, lock};
 
@@ -24,14 +24,49 @@ const FOR_LONG_DOWNLOADS: (usize, usize) = (2, 10);
 /// With pieces of 4 KiB at random places, two blocks reach under 60% of the link however many warps
 /// they have. Short pieces thus cost the application's kernels more.
 const FOR_SHORT_PIECES: (usize, usize) = (4, 24);
+/// Between the bounce buffer and the pieces. The sooner that ends, the fewer of the application's
+/// blocks it displaces, and small blocks fit into what those leave free.
+const FOR_BOUNCES: (usize, usize) = (128, 8);
 
 /// Work for the kernel.
 pub(crate) struct Launch<'a> {
     pub direction: Direction,
     /// At least one, and no more than a table has.
-    pub rows: &'a [Row],
+    pub rows: &'a mut [Row],
+    /// The same rows as they go through a bounce buffer, if they should.
+    pub loads: Vec<Load>,
     /// Whether most of the bytes are in pieces of 16 KiB or more that can be copied in vectors.
     pub long_pieces: bool,
+}
+
+/// The next `rows` of a launch, whose bytes are those of `runs` in order.
+#[derive(Default)]
+pub(crate) struct Load {
+    pub rows: usize,
+    pub runs: Vec<Run>,
+}
+
+/// Pinned memory, and its place in the bounce buffer.
+pub(crate) struct Run {
+    pub host: u64,
+    pub offset: usize,
+    pub bytes: usize,
+}
+
+impl Launch<'_> {
+    /// Points the host's end of each row at its place in the buffer at `bounce`.
+    fn redirect(&mut self, bounce: u64) {
+        let mut rows = self.rows.iter_mut();
+        for run in self.loads.iter().flat_map(|load| &load.runs) {
+            let mut done = 0;
+            while done < run.bytes as u64
+                && let Some([to, from, bytes]) = rows.next()
+            {
+                *self.direction.host_end(from, to) = bounce + run.offset as u64 + done;
+                done += *bytes;
+            }
+        }
+    }
 }
 
 /// A context's copy of the kernel, loaded on first use.
@@ -86,33 +121,95 @@ impl Current<'_> {
     pub unsafe fn enqueue_kernel_copies(
         &self,
         stream: &RawStream,
-        launch: &Launch<'_>,
+        mut launch: Launch<'_>,
     ) -> Result<()> {
-        let tables = &self.context.copy_kernel.tables;
-        // SAFETY: the caller's promise, and the table has the rows until the launch has ended.
-        tables.with_rows(self, stream, launch.rows, |table| unsafe {
-            self.launch(stream, launch, table)
+        let (tables, direction) = (&self.context.copy_kernel.tables, launch.direction);
+        tables.with_table(self, stream, launch.rows.len(), |table| {
+            let bounce = match launch.loads.is_empty() {
+                true => None,
+                false => tables.bounce_for(self, table)?,
+            };
+            bounce.inspect(|&bounce| launch.redirect(bounce));
+            let rows = table.append(self, stream, launch.rows)?;
+            let to_host = direction == Direction::Download;
+            let shape = match (launch.long_pieces, to_host) {
+                (true, true) => FOR_LONG_DOWNLOADS,
+                (true, false) => FOR_LONG_UPLOADS,
+                (false, _) => FOR_SHORT_PIECES,
+            };
+            // SAFETY: the caller's promise. The table has the rows, and the bounce buffer is this
+            // stream's, until the work has ended.
+            unsafe {
+                match bounce {
+                    Some(bounce) => self.bounce(stream, &launch, rows, bounce),
+                    None => self.launch(stream, shape, rows, launch.rows.len(), to_host),
+                }
+            }
         })
     }
 
+    /// Moves each load across the link by the copy engines, and within the GPU by the kernel.
+    ///
     /// # Safety
-    /// As for [`enqueue_kernel_copies`](Self::enqueue_kernel_copies). `table` is the device address
-    /// of the rows.
-    unsafe fn launch(&self, stream: &RawStream, launch: &Launch<'_>, table: u64) -> Result<()> {
+    /// As for [`enqueue_kernel_copies`](Self::enqueue_kernel_copies). `rows` is the device address
+    /// of the launch's rows, which have been redirected to the buffer at `bounce`.
+    unsafe fn bounce(
+        &self,
+        stream: &RawStream,
+        launch: &Launch<'_>,
+        mut rows: u64,
+        bounce: u64,
+    ) -> Result<()> {
+        let direction = launch.direction;
+        for load in &launch.loads {
+            let piece = |&Run {
+                             host,
+                             offset,
+                             bytes,
+                         }: &Run| {
+                let device = bounce + offset as u64;
+                let (from, to) = (
+                    direction.host_end(host, device),
+                    direction.host_end(device, host),
+                );
+                Piece { to, from, bytes }
+            };
+            let runs = Vec::from_iter(load.runs.iter().map(piece));
+            // SAFETY: the caller's promise. The stream ends one load before it starts the next.
+            unsafe {
+                let across = || self.enqueue_engine_copies(stream, direction, &runs);
+                let within = || self.launch(stream, FOR_BOUNCES, rows, load.rows, false);
+                match direction {
+                    Direction::Download => within().and_then(|()| across()),
+                    _ => across().and_then(|()| within()),
+                }
+            }?;
+            rows += (load.rows * size_of::<Row>()) as u64;
+        }
+        Ok(())
+    }
+
+    /// Runs the kernel on `count` rows at the device address `rows`, with at most so many blocks of
+    /// so many warps.
+    ///
+    /// # Safety
+    /// As for [`enqueue_kernel_copies`](Self::enqueue_kernel_copies).
+    unsafe fn launch(
+        &self,
+        stream: &RawStream,
+        (blocks, warps): (usize, usize),
+        rows: u64,
+        count: usize,
+        to_host: bool,
+    ) -> Result<()> {
         let Module::Loaded(_, kernel) = *lock(&self.context.copy_kernel.module) else {
             unreachable!("the caller has loaded the kernel");
         };
-        let (rows, to_host) = (launch.rows, launch.direction == Direction::Download);
-        let (blocks, warps) = match (launch.long_pieces, to_host) {
-            (true, true) => FOR_LONG_DOWNLOADS,
-            (true, false) => FOR_LONG_UPLOADS,
-            (false, _) => FOR_SHORT_PIECES,
-        };
         let (blocks, threads) = (
-            blocks.min(rows.len().div_ceil(warps)) as u32,
+            blocks.min(count.div_ceil(warps)) as u32,
             (warps * WARP) as u32,
         );
-        let mut args = [table, rows.len() as u64, to_host.into()];
+        let mut args = [rows, count as u64, to_host.into()];
         let mut params = args
             .each_mut()
             .map(|arg| ptr::from_mut(arg).cast::<c_void>());

@@ -2,7 +2,7 @@
 //!
 //! All tables have one size. A stream fills a table launch by launch and then takes another, and a
 //! table is free once its last launch has ended. Freeing memory waits for the whole GPU, so tables
-//! stay until the context goes.
+//! stay until the context goes. A bounce buffer has the same needs, so it belongs to a table.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
@@ -21,6 +21,10 @@ pub(crate) type Row = [u64; 3];
 
 pub(crate) const TABLE_ROWS: usize = 1 << 15;
 
+/// The link is idle while the kernel empties or fills the buffer, which at this size is a tenth of
+/// the time.
+pub(crate) const BOUNCE_BYTES: usize = 8 << 20;
+
 /// A stream that has this many tables in use waits for its oldest, as CUDA has a stream wait whose
 /// queue is full. The figure is a choice: it is 12 MiB, for at least a quarter of a million rows.
 const MOST_TABLES_PER_STREAM: usize = 16;
@@ -32,9 +36,10 @@ pub(super) struct Tables(Mutex<VecDeque<Table>>);
 /// The host writes rows to pinned memory, from which they are copied to the GPU, since a kernel that
 /// read them across the link would wait for each. Parts not yet made are null.
 #[derive(Default)]
-struct Table {
+pub(super) struct Table {
     host: Option<NonNull<Row>>,
     device: u64,
+    bounce: u64,
     /// The number of the stream that used it last, and how many rows that has written.
     stream: u64,
     rows: usize,
@@ -43,37 +48,42 @@ struct Table {
 }
 
 impl Tables {
-    /// Puts `rows` on the GPU, and gives their address to `launch`, which enqueues on `stream` the
-    /// only work that reads them.
-    pub fn with_rows(
+    /// Gives `enqueue` a table with room for `rows`. It enqueues on `stream` the only work that uses
+    /// those rows and the table's bounce buffer.
+    pub fn with_table(
         &self,
         current: &Current<'_>,
         stream: &RawStream,
-        rows: &[Row],
-        launch: impl FnOnce(u64) -> Result<()>,
+        rows: usize,
+        enqueue: impl FnOnce(&mut Table) -> Result<()>,
     ) -> Result<()> {
-        assert!(
-            rows.len() <= TABLE_ROWS,
-            "a launch has more rows than a table"
-        );
-        let mut table = self.take(current, stream.number(), rows.len())?;
-        let enqueued = table.complete(current).and_then(|host| {
-            let enqueue = || {
-                launch(table.append(current, stream, host, rows)?)?;
-                // SAFETY: both handles are valid. The event then covers the stream's earlier
-                // launches from this table too.
-                unsafe {
-                    call!(
-                        current.context.driver,
-                        cuEventRecord(table.released, stream.raw)
-                    )
-                }
-            };
-            // With no event to say when the table is free again, that must be now.
-            enqueue().inspect_err(|_| stream.wait_or_abort())
+        let mut table = self.take(current, stream.number(), rows)?;
+        let enqueued = enqueue(&mut table).and_then(|()| {
+            // SAFETY: both handles are valid. The event then covers the stream's earlier launches too.
+            unsafe {
+                call!(
+                    current.context.driver,
+                    cuEventRecord(table.released, stream.raw)
+                )
+            }
         });
+        // With no event to say when the table is free again, that must be now.
+        let enqueued = enqueued.inspect_err(|_| stream.wait_or_abort());
         lock(&self.0).push_back(table);
         enqueued
+    }
+
+    /// The device address of the bounce buffer of `table`, which [`with_table`](Self::with_table) has
+    /// given out, or `None` if the GPU has no room for one.
+    pub fn bounce_for(&self, current: &Current<'_>, table: &mut Table) -> Result<Option<u64>> {
+        if table.bounce == 0 {
+            // A stream's launches run in turn, so one buffer serves all its tables.
+            let earlier = |it: &&mut Table| it.stream == table.stream && it.bounce != 0;
+            let taken =
+                (lock(&self.0).iter_mut().find(earlier)).map(|it| mem::take(&mut it.bounce));
+            table.bounce = taken.map_or_else(|| alloc_if_room(current, BOUNCE_BYTES), Ok)?;
+        }
+        Ok(Some(table.bounce).filter(|&bounce| bounce != 0))
     }
 
     /// A table with room for `rows`, which no other stream's launch is using.
@@ -127,7 +137,9 @@ impl Tables {
                 let _ = table
                     .host
                     .map(|host| current.host_free(Api::Driver, host.cast()));
-                let _ = (table.device != 0).then(|| current.device_free(table.device));
+                for address in [table.device, table.bounce] {
+                    let _ = (address != 0).then(|| current.device_free(address));
+                }
                 if !table.released.is_null() {
                     let _ = call!(current.context.driver, cuEventDestroy_v2(table.released));
                 }
@@ -169,25 +181,22 @@ impl Table {
             self.released = event;
         }
         if self.device == 0 {
-            // A server's cache often takes all of the GPU's memory. The table then stays on the host.
-            self.device = match current.device_alloc(bytes) {
-                Err(error) if error.kind() == ErrorKind::OutOfMemory => 0,
-                allocated => allocated?,
-            };
+            // Without room, the kernel reads the table on the host.
+            self.device = alloc_if_room(current, bytes)?;
         }
         let host = current.host_alloc(Api::Driver, bytes, AllocFlags::MAPPED)?;
         Ok(*self.host.insert(host.cast()))
     }
 
-    /// Adds `rows`, for which it has room, and gives their device address. `host` is its pinned memory.
-    fn append(
+    /// Adds `rows`, for which it has room, and gives their device address.
+    pub fn append(
         &mut self,
         current: &Current<'_>,
         stream: &RawStream,
-        host: NonNull<Row>,
         rows: &[Row],
     ) -> Result<u64> {
-        let first = self.rows;
+        let (host, first) = (self.complete(current)?, self.rows);
+        assert!(first + rows.len() <= TABLE_ROWS, "the table has no room");
         self.rows += rows.len();
         // SAFETY: the rows from `first` on lie within the table, and no launch is using them.
         let host = unsafe {
@@ -209,5 +218,13 @@ impl Table {
         // SAFETY: neither copy of these rows is written again before the table is free.
         unsafe { current.enqueue_copy(stream, Direction::Upload, piece) }?;
         Ok(device)
+    }
+}
+
+/// Device memory, or 0 if the GPU is full, as a server's cache often makes it.
+fn alloc_if_room(current: &Current<'_>, bytes: usize) -> Result<u64> {
+    match current.device_alloc(bytes) {
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(0),
+        allocated => allocated,
     }
 }

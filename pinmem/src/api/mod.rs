@@ -36,9 +36,9 @@ pub(crate) use batch::Strided;
 pub(crate) use context::current_context;
 pub(crate) use context::{Context, Current, KeepAlive};
 #[cfg(feature = "batch")]
-pub(crate) use copy_kernel::Launch;
+pub(crate) use copy_kernel::{Launch, Load, Run};
 #[cfg(feature = "batch")]
-pub(crate) use copy_tables::{Row, TABLE_ROWS};
+pub(crate) use copy_tables::{BOUNCE_BYTES, Row, TABLE_ROWS};
 pub use device::Capabilities;
 pub(crate) use device::{count, init};
 #[cfg(feature = "device-pool")]

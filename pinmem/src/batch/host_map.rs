@@ -23,6 +23,8 @@ pub(super) struct Extent {
 pub(super) struct HostMap<'a> {
     current: &'a Current<'a>,
     by_start: BTreeMap<u64, Extent>,
+    /// Whether kernels see any extent at another address than the host does.
+    pub has_aliases: bool,
 }
 
 impl<'a> HostMap<'a> {
@@ -30,6 +32,7 @@ impl<'a> HostMap<'a> {
         Self {
             current,
             by_start: BTreeMap::new(),
+            has_aliases: false,
         }
     }
 
@@ -46,8 +49,7 @@ impl<'a> HostMap<'a> {
                 mapped: Some(start),
             });
         }
-        let below = self.by_start.range(..=address).next_back();
-        if let Some((_, &known)) = below.filter(|(_, known)| address < known.end) {
+        if let Some(known) = self.known(address) {
             return Ok(known);
         }
         // pinmem knows the whole of each range that it pinned, so one question serves all
@@ -58,8 +60,15 @@ impl<'a> HostMap<'a> {
             Some(extent) if extent.pinned => extent,
             _ => self.ask(within.addresses())?,
         };
+        self.has_aliases |= extent.mapped.is_some_and(|mapped| mapped != extent.start);
         self.by_start.insert(extent.start, extent);
         Ok(extent)
+    }
+
+    /// The extent around `address`, if [`find`](Self::find) has come upon it.
+    pub fn known(&self, address: u64) -> Option<Extent> {
+        let (_, &below) = self.by_start.range(..=address).next_back()?;
+        (address < below.end).then_some(below)
     }
 
     /// Whether one copy can cover all of `buffer`.

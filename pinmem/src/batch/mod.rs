@@ -1,8 +1,19 @@
 //! Copies whose ends are in many pieces: merges neighbours and chooses the method.
 //!
 //! It works on addresses. Whoever calls it has checked the ends, and holds them until the work is done.
+//!
+//! | Word | Meaning |
+//! |---|---|
+//! | Piece | Bytes that are consecutive at both ends |
+//! | Extent | Host memory that is pinned as one, or else one buffer |
+//! | Row | A piece, or a part of a long one, in the table that the copy kernel works from |
+//! | Launch | The rows that are enqueued together |
+//! | Run | Rows that are consecutive on the host, which a copy engine can move as one |
+//! | Bounce buffer | Device memory between the copy engines, which move runs, and the kernel, which scatters or gathers their rows |
+//! | Load | The runs that fill the bounce buffer once |
 #![allow(unsafe_code)]
 
+mod bounce;
 mod host_map;
 mod router;
 
@@ -49,8 +60,7 @@ pub(crate) unsafe fn enqueue(
                 outcome => return outcome,
             }
         }
-        let engines_only = from.selection.copy_engines_only || to.selection.copy_engines_only;
-        let mut router = Router::new(current, stream, direction, engines_only);
+        let mut router = Router::new(current, stream, direction, from.preference_with(to));
         for_each_pair(from, to, |[from, to], [source, dest]| {
             router.add(from, to, &host[direction.host_end(source, dest)])
         })?;

@@ -3,9 +3,11 @@
 
 use std::mem;
 
+use super::bounce;
 use super::host_map::{Extent, HostMap};
-use crate::api::{Current, Direction, Launch, Piece, RawStream, Row, TABLE_ROWS};
+use crate::api::{Current, Direction, Launch, Load, Piece, RawStream, Row, TABLE_ROWS};
 use crate::error::Result;
+use crate::memory::selection::Preference;
 use crate::memory::{Home, Span};
 
 /// The copy engines leave a gap of about a microsecond after each piece, and from this size up it
@@ -49,6 +51,7 @@ pub(crate) struct Router<'a> {
     extent: Extent,
     allocation: Home,
     kernel: Kernel,
+    may_bounce: bool,
     rows: Vec<Row>,
     /// The bytes in `rows`, and how many of them are in long pieces.
     bytes_in_rows: usize,
@@ -69,7 +72,7 @@ impl<'a> Router<'a> {
         current: &'a Current<'a>,
         stream: &'a RawStream,
         direction: Direction,
-        copy_engines_only: bool,
+        preference: Preference,
     ) -> Self {
         Self {
             current,
@@ -79,10 +82,11 @@ impl<'a> Router<'a> {
             open: Piece::default(),
             extent: Extent::default(),
             allocation: Home::default(),
-            kernel: match copy_engines_only {
-                true => Kernel::NotUsed,
-                false => Kernel::Undecided(Vec::new()),
+            kernel: match preference {
+                Preference::CopyEnginesOnly => Kernel::NotUsed,
+                _ => Kernel::Undecided(Vec::new()),
             },
+            may_bounce: preference == Preference::Balanced && direction != Direction::Within,
             rows: Vec::new(),
             bytes_in_rows: 0,
             long_bytes: 0,
@@ -203,6 +207,16 @@ impl<'a> Router<'a> {
         cut_into_rows(to, from, bytes, &mut self.rows);
     }
 
+    /// How the rows go through a bounce buffer, or nothing if the kernel is to cross the link itself.
+    fn loads(&self) -> Vec<Load> {
+        // Rows have the kernel's addresses, which must then be the host's too.
+        if !self.may_bounce || self.map.has_aliases {
+            return Vec::new();
+        }
+        let extent_end = |address| self.map.known(address).map_or(address, |it| it.end);
+        bounce::loads(&self.rows, self.bytes_in_rows, self.direction, extent_end)
+    }
+
     #[inline(never)]
     fn enqueue(&mut self) -> Result<()> {
         let (current, stream) = (self.current, self.stream);
@@ -210,12 +224,14 @@ impl<'a> Router<'a> {
         // is loaded.
         unsafe {
             if !self.rows.is_empty() {
+                let loads = self.loads();
                 let launch = Launch {
                     direction: self.direction,
-                    rows: &self.rows,
+                    rows: &mut self.rows,
+                    loads,
                     long_pieces: mem::take(&mut self.long_bytes) >= self.bytes_in_rows / 4 * 3,
                 };
-                current.enqueue_kernel_copies(stream, &launch)?;
+                current.enqueue_kernel_copies(stream, launch)?;
                 let ready_in_time = mem::take(&mut self.bytes_in_rows) / LINK_BYTES_PER_ROW;
                 self.rows_in_next_launch =
                     ready_in_time.clamp(2 * FIRST_LAUNCH_ROWS, MOST_LAUNCH_ROWS);

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::{ptr, slice};
 
-use super::selection::{Selection, Shape};
+use super::selection::{Preference, Selection, Shape};
 use crate::api::Piece;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -220,6 +220,11 @@ impl<'a> Layout<'a> {
     pub(crate) fn fills(&self) -> impl Iterator<Item = (Span, &[u8])> {
         let buffers = self.buffers().iter().filter(|span| span.bytes > 0);
         buffers.map_while(|&span| Some((span, self.selection.fill.as_deref()?)))
+    }
+
+    /// What a copy between it and `other` should prefer.
+    pub(crate) fn preference_with(&self, other: &Layout<'_>) -> Preference {
+        self.selection.preference.max(other.selection.preference)
     }
 
     /// One range of as many elements as it has, for an end that has no length of its own.

@@ -24,13 +24,23 @@ pub(crate) enum Shape {
     TooMany,
 }
 
+/// What matters most in choosing a batch's method. Where ends differ, the last of these holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Preference {
+    /// Speed, but not at much cost to the application's kernels.
+    #[default]
+    Balanced,
+    Fastest,
+    CopyEnginesOnly,
+}
+
 /// What the user has said about one end of a copy, apart from its buffers.
 #[derive(Clone, Debug)]
 pub(crate) struct Selection {
     pub shape: Shape,
     /// The bytes of the value for the elements that no piece covers.
     pub fill: Option<Vec<u8>>,
-    pub copy_engines_only: bool,
+    pub preference: Preference,
 }
 
 impl Selection {
@@ -38,7 +48,7 @@ impl Selection {
         Self {
             shape,
             fill: None,
-            copy_engines_only: false,
+            preference: Preference::Balanced,
         }
     }
 

@@ -44,7 +44,7 @@ pub(super) unsafe fn prepare(
         for (span, value) in &routes.fills {
             current.enqueue_fill(stream, span.address, span.bytes, value)?;
         }
-        let mut router = Router::new(current, stream, Direction::Within, routes.copy_engines_only);
+        let mut router = Router::new(current, stream, Direction::Within, routes.preference);
         for [from, to] in &routes.within {
             router.add(*from, *to, from)?;
         }
@@ -183,7 +183,7 @@ impl Carry for Carrier<'_> {
             bytes: positions.len(),
         };
         let mut batch = suits_a_batch(route)
-            .then(|| Router::new(&current, stream, direction, self.routes.copy_engines_only));
+            .then(|| Router::new(&current, stream, direction, self.routes.preference));
         for (at, far) in (route.far.spans(positions.clone())).filter(|it| it.1.is_on_device()) {
             let near = chunk.part(at - positions.start, far.bytes);
             let (from, to) = (direction.host_end(near, far), direction.host_end(far, near));

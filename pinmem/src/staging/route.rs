@@ -13,6 +13,7 @@ use crate::api::Direction;
 use crate::batch::VECTOR;
 use crate::error::{Error, Result};
 use crate::memory::layout::for_each_pair;
+use crate::memory::selection::Preference;
 use crate::memory::{Home, Layout, Span};
 
 /// Says in an error which entry it concerns.
@@ -72,8 +73,8 @@ pub(crate) struct Routes<'a> {
     pub(super) fills: Vec<(Span, Vec<u8>)>,
     /// The copies within the GPU, each from one span to another. They need no ring.
     pub(super) within: Vec<[Span; 2]>,
-    /// Whether any end keeps the plan off the multiprocessors.
-    pub(super) copy_engines_only: bool,
+    /// What any end has asked for holds for the whole plan.
+    pub(super) preference: Preference,
     pub(super) has_direct_file: bool,
     /// As for the plan.
     pub(super) at_rest: bool,
@@ -96,8 +97,7 @@ impl<'a> Routes<'a> {
             .filter(|&bytes| bytes <= isize::MAX as usize)
             .ok_or_else(|| Error::invalid("the plan's pieces overflow the address space"))?;
         (self.fills).extend(to.fills().map(|(span, value)| (span, value.to_vec())));
-        self.copy_engines_only |=
-            from.selection.copy_engines_only || to.selection.copy_engines_only;
+        self.preference = self.preference.max(from.preference_with(to));
         if direction == Direction::Within {
             return for_each_pair(from, to, |pair, _| {
                 self.within.push(pair);

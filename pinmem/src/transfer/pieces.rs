@@ -7,7 +7,7 @@ use super::endpoint::sealed::{Locate, Submission};
 use super::{DeviceDest, Endpoint};
 use crate::error::{Error, Result};
 use crate::memory::Layout;
-use crate::memory::selection::{MOST_PIECES, Selection, Shape};
+use crate::memory::selection::{MOST_PIECES, Preference, Selection, Shape};
 use crate::size::try_collect;
 
 /// Many pieces as one end of a copy, which moves them all in one call and with one completion.
@@ -31,8 +31,9 @@ use crate::size::try_collect;
 /// # Ok::<(), pinmem::Error>(())
 /// ```
 ///
-/// The method is chosen for you. Neighbours are merged, small pinned pieces go to a built-in kernel
-/// that fills the link, and large ones go to the copy engines. Pageable pieces work, but slowly.
+/// The method is chosen for you. Neighbours are merged, small pinned pieces go to a built-in kernel,
+/// and large ones go to the copy engines. Small pieces cost your own kernels least if they lie side by
+/// side on the host, for 128 KiB or more at a time. Pageable pieces work, but slowly.
 ///
 /// A copy is refused before anything starts if a piece is out of range or two pieces of the
 /// destination overlap: the kind is [`InvalidInput`](crate::ErrorKind::InvalidInput), and
@@ -158,7 +159,27 @@ impl<E: Endpoint> Pieces<E> {
     /// Keeps the copy off the multiprocessors, whichever end says so. The application's kernels
     /// then lose only a few percent, but pieces under about 100 KiB move at a fraction of the link's speed.
     pub fn copy_engines_only(mut self) -> Self {
-        self.selection.copy_engines_only = true;
+        self.selection.preference = Preference::CopyEnginesOnly;
+        self
+    }
+
+    /// Takes the fastest method whatever it costs the application's kernels, whichever end says so,
+    /// unless the other says [`copy_engines_only`](Self::copy_engines_only). Choose it while the GPU has
+    /// nothing else to do: short kernels beside such copies can take over twice as long.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// let saved = PinnedBuffer::from_slice(&device, &[1u8, 2])?;
+    /// let mut cache = DeviceBuffer::zeroed(&device, 3)?;
+    /// stream.upload_blocking(&saved, Pieces::blocks([&mut cache], 1, [2, 0]).fastest())?;
+    /// assert_eq!(cache.to_vec()?, [2, 0, 1]);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn fastest(mut self) -> Self {
+        self.selection.preference = Preference::Fastest;
         self
     }
 
@@ -218,6 +239,11 @@ impl<E: Endpoint> Rows<E> {
     /// width, use the copy engines anyway.
     pub fn copy_engines_only(self) -> Self {
         Self(self.0.copy_engines_only())
+    }
+
+    /// As [`Pieces::fastest`].
+    pub fn fastest(self) -> Self {
+        Self(self.0.fastest())
     }
 
     /// The buffer, as after a [`Rejected`](crate::Rejected) transfer.

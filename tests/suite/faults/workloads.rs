@@ -52,7 +52,7 @@ macro_rules! for_workloads {
             allocation, registration, lent_registration, pinning_in_pieces, copies_across_pieces,
             streams_and_events, owned_copies,
             chained_copies, scoped_copies, blocking_copies, loans, detach, pool, arena, batches,
-            device_pool,
+            bounces,            device_pool,
             staged_slices, staged_pieces, staged_files, staged_streams, staged_plans,
             staged_shapes
         }
@@ -295,6 +295,25 @@ pub fn batches(on: &Bench<'_>) -> Result<()> {
     on.at_rest(on.stream.upload_blocking(&host[..4], padded))?;
     on.done();
     assert!(*host == data[..] && gpu.to_vec()?[1..5] == [data[1], 9, 9, data[2]]);
+    Ok(())
+}
+
+pub fn bounces(on: &Bench<'_>) -> Result<()> {
+    let data = pattern(2 * LEN, 1);
+    let mut host = PinnedBuffer::from_slice(on.device, &data)?;
+    let mut gpu = DeviceBuffer::zeroed(on.device, data.len())?;
+    // The kernel is loaded beforehand, as for `batches`.
+    let from = Pieces::blocks([&gpu], 16, (0..8).rev());
+    let mut loading = PinnedBuffer::zeroed(on.device, 128)?;
+    on.stream.download_blocking(from, &mut loading)?;
+    on.fails(NOTHING);
+    let eighths = Pieces::blocks([&mut gpu], LEN / 4, (0..8).rev());
+    on.at_rest(on.stream.upload_blocking(&host, eighths))?;
+    host.fill(0);
+    let eighths = Pieces::blocks([&gpu], LEN / 4, (0..8).rev());
+    on.at_rest(on.stream.download_blocking(eighths, &mut host))?;
+    on.done();
+    assert!(*host == data[..]);
     Ok(())
 }
 

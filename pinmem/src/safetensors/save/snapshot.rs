@@ -11,7 +11,7 @@ use safetensors::Dtype;
 use super::saver::{Saver, Source};
 use crate::api::Direction;
 use crate::error::{Error, Result};
-use crate::memory::selection::{Selection, Shape};
+use crate::memory::selection::{Preference, Selection, Shape};
 use crate::memory::{Layout, PinnedBuffer, PinnedMemory};
 use crate::staging::{Stager, StagingPlan};
 use crate::transfer::endpoint::sealed::{Gpu, Locate, ReadOnly, Submission};
@@ -240,7 +240,7 @@ impl<'a, S: Borrow<Saver<'a>>> Locate for OnDevice<'a, S> {
         static ALL: Selection = Selection {
             shape: Shape::Whole,
             fill: None,
-            copy_engines_only: true,
+            preference: Preference::CopyEnginesOnly,
         };
         let mut spans = Vec::new();
         for source in self.held.borrow().sources.iter().filter(|it| it.on_device) {
