@@ -43,7 +43,7 @@ macro_rules! finding {
 finding! {
     /// A misuse that a real driver may let pass, or punish only now and then.
     Violation, ViolationKind {
-        /// Memory was freed or unregistered while unfinished work used it.
+        /// Memory was freed or unregistered while unfinished work used it, or before a graph that uses it was launched.
         ReleasedInFlight,
         /// Memory was freed or unregistered twice, or after its context went.
         DoubleFree,
@@ -71,5 +71,7 @@ finding! {
         Event,
         /// A reference to a primary context, or a context from `cuCtxCreate`.
         Context,
+        /// A graph, executable or not.
+        Graph,
     }
 }

@@ -14,6 +14,7 @@ macro_rules! get {
 
 mod contexts;
 mod controls;
+mod graphs;
 mod kernels;
 mod machines;
 mod memory;

@@ -61,7 +61,8 @@ fn strided(c: &mut Call, rows: Strided, stream: Handle) -> Status {
 
 /// Checks all pieces first. Their order is not promised, so they are queued backwards.
 fn batch(c: &mut Call, pieces: &[[usize; 3]], stream: Handle) -> Status {
-    c.stream_for(Async(stream))?;
+    let handle = c.stream_for(Async(stream))?;
+    c.refuse_capture(handle)?;
     if pieces.len() >= TOO_MANY_COPIES {
         let message = format!("{} copies in one batch", pieces.len());
         c.violate(ViolationKind::WouldHang, message);

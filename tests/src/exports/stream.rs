@@ -1,4 +1,4 @@
-//! Driver API: streams, events and graph capture.
+//! Driver API: streams, events and graphs.
 
 use super::Ptr;
 use crate::{model::Handle, status::*};
@@ -50,7 +50,12 @@ exports! {
         graph.set(0)?;
         graph.set(c.end_capture(stream)?)
     }
-    Init cuGraphDestroy(c, graph: Handle) { require(c.graphs.remove(&graph), INVALID_VALUE) }
+    Init cuGraphDestroy(c, graph: Handle) { c.destroy_graph(graph, false) }
+    Init cuGraphInstantiateWithFlags(c, out: Ptr<Handle>, graph: Handle, _flags: u64) {
+        out.set_with(|| c.instantiate(graph))
+    }
+    Init cuGraphLaunch(c, graph: Handle, stream: Handle) { c.launch_graph(graph, stream) }
+    Init cuGraphExecDestroy(c, graph: Handle) { c.destroy_graph(graph, true) }
     Init cuThreadExchangeStreamCaptureMode(c, mode: Ptr<u32>) {
         mode.set(c.exchange_capture_mode(mode.get()?)?)
     }

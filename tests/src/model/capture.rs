@@ -1,4 +1,4 @@
-//! Graph capture: which calls ruin one. Captured work is dropped, as graphs cannot be launched.
+//! Graph capture: which calls ruin one.
 
 use super::{
     Handle, Machine,
@@ -71,6 +71,11 @@ impl Machine {
         Ok(capture.is_some())
     }
 
+    /// The check made by calls that cannot be captured.
+    pub fn refuse_capture(&mut self, handle: Handle) -> Status {
+        self.ruin_captures(|_, other| other == handle, CAPTURE_UNSUPPORTED)
+    }
+
     /// 0 for none, 1 for active and 2 for ruined.
     pub fn capture_status(&mut self, handle: Handle) -> Status<u32> {
         let handle = self.stream(handle)?;
@@ -103,14 +108,13 @@ impl Machine {
         let handle = self.stream(handle)?;
         let stream = self.streams.get_mut(&handle).ok_or(INVALID_HANDLE)?;
         let capture = stream.capture.take().ok_or(ILLEGAL_STATE)?;
+        let (context, steps) = (stream.context, std::mem::take(&mut stream.captured));
         require(
             capture.mode == RELAXED || capture.thread == thread_id(),
             CAPTURE_WRONG_THREAD,
         )?;
         require(!capture.ruined, CAPTURE_INVALIDATED)?;
-        let graph = self.new_handle();
-        self.graphs.insert(graph);
-        Ok(graph)
+        Ok(self.add_graph(context, steps, false))
     }
 
     pub fn exchange_capture_mode(&mut self, mode: u32) -> Status<u32> {

@@ -157,6 +157,7 @@ impl Machine {
         self.memory.forget_context(handle, lasts.then_some(primary));
         self.streams.retain(|_, stream| stream.context != handle);
         self.events.retain(|_, event| event.context != handle);
+        self.graphs.retain(|_, graph| graph.context != handle);
         self.modules.retain(|_, context| *context != handle);
         self.functions
             .retain(|_, (module, _)| self.modules.contains_key(module));

@@ -77,7 +77,8 @@ impl Call {
         let (context, blocking) = (self.streams[&stream].context, mode == Mode::Blocking);
         let on_device = |kind| matches!(kind, Some(Kind::Device | Kind::Managed));
 
-        if from_kind.is_none() && to_kind == Some(Kind::Device) {
+        // A graph reads pageable memory anew in each launch.
+        if from_kind.is_none() && to_kind == Some(Kind::Device) && !self.captures(stream)? {
             let head = len.saturating_sub(STAGING);
             if head > 0 {
                 let work = Work::Copy {

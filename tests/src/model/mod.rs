@@ -5,6 +5,7 @@ mod context;
 mod copy;
 mod device;
 mod event;
+mod graph;
 mod memory;
 mod pointer;
 mod pool;
@@ -64,7 +65,7 @@ pub struct Machine {
     pub modules: BTreeMap<Handle, Handle>,
     /// Each with its module.
     pub functions: BTreeMap<Handle, (Handle, Arc<Kernel>)>,
-    pub graphs: BTreeSet<Handle>,
+    graphs: BTreeMap<Handle, graph::Graph>,
     pools: BTreeMap<Handle, pool::Pool>,
     /// Held streams, once for each hold; `None` holds them all.
     holds: Vec<Option<Handle>>,
@@ -200,9 +201,12 @@ impl Machine {
             .iter()
             .filter(|(_, event)| event.context == context);
         let events = events.map(|(handle, _)| (LeakKind::Event, format!("{handle:#x}")));
+        let graphs = self.graphs.iter().filter(|(_, it)| it.context == context);
+        let graphs = graphs.map(|(handle, _)| (LeakKind::Graph, format!("{handle:#x}")));
         regions
             .chain(streams)
             .chain(events)
+            .chain(graphs)
             .map(|(kind, message)| Leak { kind, message })
             .collect()
     }

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Instant};
 
-use super::{Handle, Machine, Work, capture::Capture, memory::Region};
+use super::{Handle, Machine, Work, capture::Capture, graph::Step, memory::Region};
 use crate::status::*;
 
 /// A stream's oldest work starts unasked once this much is queued behind it.
@@ -39,6 +39,7 @@ pub struct Stream {
     pub blocking: bool,
     pub priority: i32,
     pub capture: Option<Capture>,
+    pub captured: Vec<Step>,
     pub polls: u32,
     pub ops: VecDeque<Operation>,
     done: u64,
@@ -55,6 +56,7 @@ impl Stream {
             blocking,
             priority: 0,
             capture: None,
+            captured: Vec::new(),
             polls: 0,
             ops,
             done: 0,
@@ -125,6 +127,7 @@ impl Machine {
         blocking: bool,
     ) -> Status<Option<StreamPosition>> {
         if self.captures(handle)? {
+            self.capture_step(handle, work);
             return Ok(None);
         }
         let mut after = self.predecessors(handle);

@@ -63,7 +63,7 @@ impl Machine {
     /// A stream whose progress may be asked about now.
     fn observable(&mut self, handle: Handle) -> Status<Handle> {
         let handle = self.stream(handle)?;
-        self.ruin_captures(|_, other| other == handle, CAPTURE_UNSUPPORTED)?;
+        self.refuse_capture(handle)?;
         self.captures(handle)?;
         self.unsafe_during_capture().map(|()| handle)
     }

@@ -80,6 +80,19 @@ impl Launch {
         })
     }
 
+    /// The same launch, from its start.
+    pub fn again(&self) -> Self {
+        Self {
+            kernel: self.kernel.clone(),
+            params: self.params.clone(),
+            started: 0,
+            suspended: VecDeque::new(),
+            timed: false,
+            busy: Default::default(),
+            ..*self
+        }
+    }
+
     /// The arguments, as words that might be addresses.
     pub fn words(&self) -> impl Iterator<Item = usize> {
         self.params
