@@ -34,6 +34,10 @@
     feature = "batch",
     doc = "| Copy many pieces, or strided rows, in one call | [`Pieces`], [`Rows`] |"
 )]
+#![cfg_attr(
+    feature = "graph",
+    doc = "| Record a step once, and replay it | [`Graphs`] |"
+)]
 #![cfg_attr(feature = "pool", doc = "| Get pinned buffers often | [`Pool`] |")]
 #![cfg_attr(
     feature = "staging",
@@ -45,7 +49,7 @@
 )]
 //!
 //! # Features
-//! `pool`, `batch`, `staging`, `arena`, `device-pool` and `foreign` are on by default. These are not:
+//! `pool`, `batch`, `staging`, `arena`, `graph`, `device-pool` and `foreign` are on by default. These are not:
 //!
 //! | Feature | Adds |
 //! |---|---|
@@ -77,6 +81,8 @@ mod batch;
 mod device;
 mod error;
 mod flags;
+#[cfg(feature = "graph")]
+mod graph;
 mod interop;
 mod memory;
 #[cfg(doctest)]
@@ -100,6 +106,8 @@ pub use cuda_sys;
 pub use device::{Device, DeviceOptions};
 pub use error::{BoxError, Error, ErrorKind, Rejected, Result};
 pub use flags::{AllocFlags, Api, HugePages, Method, Origin, RegisterFlags};
+#[cfg(feature = "graph")]
+pub use graph::{GraphBuffers, Graphs, Launchable, Recorder};
 #[cfg(feature = "foreign")]
 pub use interop::foreign::{ForeignDevice, ForeignHost};
 pub use memory::{

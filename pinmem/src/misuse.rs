@@ -237,6 +237,37 @@ cases! {
         "let _ = Rows::new(" ["host", "gpu"] ", 1, 2).fill(0);";
 }
 
+#[cfg(feature = "graph")]
+cases! {
+    a_write_during_a_launch, E0382:
+        "let mut graphs = Graphs::new(&device, (host, gpu)); let running = stream.launch(graphs, 0)?;"
+        ["", "graphs = running.wait()?;"] "graphs.buffers().0[0] = 1;";
+    a_read_during_a_scoped_launch, E0499:
+        "let mut graphs = Graphs::new(&device, (host, gpu)); stream.scope(|s| { s.launch(&mut graphs, 0)?;"
+        ["graphs.buffers().0[0]", "plain[0]"] "+ 1; Ok(()) })?;";
+    a_view_kept_across_a_launch, E0499:
+        "let mut graphs = Graphs::new(&device, (host, gpu)); let kept =" ["&*graphs.buffers().0;", "graphs.buffers().0.to_vec();"]
+        "stream.launch_blocking(&mut graphs, 0)?; kept[0] + 1;";
+    a_view_kept_from_a_recording, E0521:
+        "let mut graphs = Graphs::new(&device, (host, gpu)); let mut kept = None;
+         graphs.record(0, |_, (host, _)| { kept = Some(" ["host", "host.to_vec()"] "); Ok(()) })?;";
+    a_recorder_that_escapes, E0521:
+        "let mut graphs = Graphs::new(&device, (host, gpu)); let mut kept = None;
+         graphs.record(0, |r, _| { kept = Some(" ["r", "r.stream().clone()"] "); Ok(()) })?;";
+    a_recorder_on_another_thread, E0277:
+        "let mut graphs = Graphs::new(&device, (host, gpu)); graphs.record(0, |r, _| { std::thread::scope(|t| { t.spawn(||"
+        ["r.stream()", "stream"] ".is_done()); }); Ok(()) })?;";
+    replacing_a_graphs_buffer, E0308:
+        "let mut graphs = Graphs::new(&device, host); let new = PinnedBuffer::zeroed(&device, 1)?;"
+        ["*graphs.buffers() = new;", "graphs.buffers().copy_from_slice(&new);"] "";
+    graphs_of_a_borrow, E0277:
+        "Graphs::new(&device," ["&mut host", "host"] ");";
+    a_borrow_in_an_owned_launch, E0597:
+        "let mut graphs = Graphs::new(&device, (host, gpu)); stream.launch(" ["&mut graphs", "graphs"] ", 0)?;";
+    a_graph_that_writes_shared_memory, E0277:
+        "Graphs::new(&device, (host," ["Arc::new(gpu)", "gpu"] ")).record(0, |r, (host, gpu)| r.upload(host, gpu))?;";
+}
+
 #[cfg(feature = "arena")]
 cases! {
     an_upload_of_an_arena, E0277:

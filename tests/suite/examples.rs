@@ -14,9 +14,10 @@ use serde_json::Value;
 use crate::support::output;
 
 /// Each example, and what it says when copies go wrong. Those on an arena copy nothing.
-const EXAMPLES: [(&str, Option<&str>); 11] = [
+const EXAMPLES: [(&str, Option<&str>); 12] = [
     ("checkpoint_loader", Some("differs from the file's")),
     ("cudarc_loader", Some("the kernel saw the wrong batches")),
+    ("decode_loop", Some("got the wrong tokens")),
     ("file_to_gpu", Some("differ from the file's")),
     ("kv_offload", Some("got the wrong cache back")),
     ("large_tier", Some("differs from the original")),
@@ -126,6 +127,7 @@ fn each_that_copies_notices_a_wrong_byte() {
         // A wrong byte in the table of the copy kernel would be a wild address, not wrong data.
         let settings = match name {
             "kv_offload" => "corrupt=1,fail=cuModuleLoadData:221",
+            "decode_loop" => "corrupt=1,fail=cuModuleLoadData@2:221",
             _ => "corrupt=1",
         };
         let outcome = run(name, settings, None);

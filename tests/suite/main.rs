@@ -18,6 +18,7 @@ mod device_pool;
 mod examples;
 mod faults;
 mod future;
+mod graphs;
 mod growable;
 mod in_pieces;
 mod interop;

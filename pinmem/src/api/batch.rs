@@ -37,10 +37,11 @@ impl Current<'_> {
         pieces: &[Piece],
     ) -> Result<()> {
         let can = self.context.device.capabilities;
-        // The batch call refuses the legacy stream. It tells host from device by the address, and
+        // The batch call refuses the legacy stream and captures. It tells host from device by the address, and
         // is reported to fault where registered memory has another address on the device.
         let mut batched = can.unified_addressing
             && can.host_pointer_for_registered
+            && self.graph_tables.is_none()
             && ![ptr::null_mut(), CU_STREAM_LEGACY].contains(&stream.raw);
         for pieces in pieces.chunks(MOST_COPIES_IN_A_CALL) {
             if batched && pieces.len() > 1 {

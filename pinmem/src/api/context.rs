@@ -173,6 +173,8 @@ impl Context {
         }
         let current = Current {
             context: self,
+            #[cfg(feature = "batch")]
+            graph_tables: None,
             // SAFETY: the handle is retained or vouched for.
             _pushed: unsafe { Pushed::new(self.driver, self.raw) }?,
             _relaxed: Relaxed::new(self.driver)?,
@@ -274,6 +276,9 @@ pub(crate) fn current_context(driver: Driver) -> Result<CUcontext> {
 /// Proof that a live context is current on this thread.
 pub(crate) struct Current<'a> {
     pub context: &'a Context,
+    /// Set while the work goes into a graph of ours, which keeps the tables of its batches.
+    #[cfg(feature = "batch")]
+    pub(super) graph_tables: Option<&'a super::copy_tables::Tables>,
     _pushed: Pushed,
     _relaxed: Relaxed,
 }

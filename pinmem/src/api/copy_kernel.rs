@@ -124,25 +124,30 @@ impl Current<'_> {
         mut launch: Launch<'_>,
     ) -> Result<()> {
         let (tables, direction) = (&self.context.copy_kernel.tables, launch.direction);
-        tables.with_table(self, stream, launch.rows.len(), |table| {
+        let (count, to_host) = (launch.rows.len(), direction == Direction::Download);
+        let shape = match (launch.long_pieces, to_host) {
+            (true, true) => FOR_LONG_DOWNLOADS,
+            (true, false) => FOR_LONG_UPLOADS,
+            (false, _) => FOR_SHORT_PIECES,
+        };
+        if let Some(kept) = self.graph_tables {
+            let rows = kept.keep(self, stream, launch.rows)?;
+            // SAFETY: the caller's promise, and the graph has the rows for as long as it can run.
+            return unsafe { self.launch(stream, shape, rows, count, to_host) };
+        }
+        tables.with_table(self, stream, count, |table| {
             let bounce = match launch.loads.is_empty() {
                 true => None,
                 false => tables.bounce_for(self, table)?,
             };
             bounce.inspect(|&bounce| launch.redirect(bounce));
             let rows = table.append(self, stream, launch.rows)?;
-            let to_host = direction == Direction::Download;
-            let shape = match (launch.long_pieces, to_host) {
-                (true, true) => FOR_LONG_DOWNLOADS,
-                (true, false) => FOR_LONG_UPLOADS,
-                (false, _) => FOR_SHORT_PIECES,
-            };
             // SAFETY: the caller's promise. The table has the rows, and the bounce buffer is this
             // stream's, until the work has ended.
             unsafe {
                 match bounce {
                     Some(bounce) => self.bounce(stream, &launch, rows, bounce),
-                    None => self.launch(stream, shape, rows, launch.rows.len(), to_host),
+                    None => self.launch(stream, shape, rows, count, to_host),
                 }
             }
         })

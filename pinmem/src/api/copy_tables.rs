@@ -73,6 +73,16 @@ impl Tables {
         enqueued
     }
 
+    /// Adds `rows` for good, for the tables of a graph, and gives their device address.
+    pub fn keep(&self, current: &Current<'_>, stream: &RawStream, rows: &[Row]) -> Result<u64> {
+        let mut tables = lock(&self.0);
+        if (tables.back()).is_none_or(|last| last.rows + rows.len() > TABLE_ROWS) {
+            tables.push_back(Table::default());
+        }
+        let last = tables.back_mut().expect("there is one by now");
+        last.append(current, stream, rows)
+    }
+
     /// The device address of the bounce buffer of `table`, which [`with_table`](Self::with_table) has
     /// given out, or `None` if the GPU has no room for one.
     pub fn bounce_for(&self, current: &Current<'_>, table: &mut Table) -> Result<Option<u64>> {

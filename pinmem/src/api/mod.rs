@@ -21,6 +21,8 @@ mod copy_tables;
 mod device;
 #[cfg(feature = "device-pool")]
 mod device_pool;
+#[cfg(feature = "graph")]
+mod graph;
 mod memory;
 pub(crate) mod pinned_ranges;
 mod queue;
@@ -43,6 +45,8 @@ pub use device::Capabilities;
 pub(crate) use device::{count, init};
 #[cfg(feature = "device-pool")]
 pub(crate) use device_pool::PooledMemory;
+#[cfg(feature = "graph")]
+pub(crate) use graph::RawGraph;
 pub use memory::MemoryKind;
 pub(crate) use memory::{Direction, Piece};
 pub(crate) use queue::{RawEvent, RawStream};

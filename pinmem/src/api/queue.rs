@@ -128,22 +128,21 @@ impl RawStream {
     /// because the graph would replay that work after the buffers are gone.
     pub fn begin(&self) -> Result<Current<'_>> {
         let current = self.context.enter()?;
-        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        // SAFETY: the stream and the out-pointer are valid.
-        unsafe {
-            call!(
-                self.context.driver,
-                cuStreamIsCapturing(self.raw, &mut status)
-            )
-        }?;
-        if status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+        if self.capture_status(&current)? != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
             return Err(Error::new(
                 ErrorKind::Capturing,
                 "the stream is capturing a graph, which could replay this after its buffers \
-                 are gone; use another stream, or end the capture first",
+                 are gone; use another stream, end the capture first, or record through `Graphs`",
             ));
         }
         Ok(current)
+    }
+
+    #[inline]
+    pub(super) fn capture_status(&self, _: &Current<'_>) -> Result<CUstreamCaptureStatus> {
+        let (driver, mut status) = (self.context.driver, CUstreamCaptureStatus(0));
+        // SAFETY: the stream and the out-pointer are valid.
+        unsafe { call!(driver, cuStreamIsCapturing(self.raw, &mut status)) }.map(|()| status)
     }
 
     /// CUDA's own wait, which spins.

@@ -221,6 +221,11 @@ impl<T: Pod> DeviceBuffer<T> {
 }
 
 impl<T> DeviceBuffer<T> {
+    #[cfg(feature = "graph")]
+    pub(crate) fn view_mut(&mut self) -> DeviceSliceMut<'_, T> {
+        DeviceSliceMut(self.view())
+    }
+
     pub(crate) fn view(&self) -> DeviceSlice<'_, T> {
         DeviceSlice {
             allocation: &self.allocation,

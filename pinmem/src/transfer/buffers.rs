@@ -60,6 +60,7 @@ impl<E: Endpoint> Buffers for E {
         const { assert_one_range::<E>() };
         const { assert!(!E::Side::FILE, "a file cannot be lent to a kernel") };
         let layout = self.locate_mut(submission)?;
+        submission.admit(&layout)?;
         let loan = REGISTRY.access(layout.buffers(), AccessKind::Loan)?;
         submission.loans.borrow_mut().extend(loan);
         let span = layout.span();
@@ -153,7 +154,7 @@ macro_rules! for_tuples {
         }
     };
 }
-pub(super) use for_tuples;
+pub(crate) use for_tuples;
 
 for_tuples!(tuples);
 

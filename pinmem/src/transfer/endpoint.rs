@@ -13,8 +13,8 @@ pub(crate) mod sealed {
 
     use crate::api::Current;
     use crate::error::Result;
-    use crate::memory::Layout;
     use crate::memory::shared::SliceAccess;
+    use crate::memory::{Layout, Span};
     use crate::transfer::{Event, Stream};
 
     /// Says where an endpoint's bytes are. It seals `Endpoint`, and serves alone where the type
@@ -39,6 +39,8 @@ pub(crate) mod sealed {
         pub(crate) loans: RefCell<Vec<SliceAccess<'static>>>,
         /// The address of the event that it last waited for. Thousands of buffers can share one.
         pub(crate) last_awaited: Cell<usize>,
+        /// Refuses buffers that the work may not use. A graph's may use only the graph's.
+        pub(crate) admit: Option<&'a dyn Fn(Span) -> Result<()>>,
         pub(crate) current: Current<'a>,
     }
 

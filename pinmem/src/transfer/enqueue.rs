@@ -31,11 +31,12 @@ impl Stream {
         }
     }
 
-    fn submission<'a>(&'a self, current: Current<'a>) -> Submission<'a> {
+    pub(crate) fn submission<'a>(&'a self, current: Current<'a>) -> Submission<'a> {
         Submission {
             stream: self,
             loans: RefCell::default(),
             last_awaited: Cell::default(),
+            admit: None,
             current,
         }
     }
@@ -79,10 +80,7 @@ impl Stream {
         let started = self.begin().and_then(|submission| {
             let args = buffers.args(&submission)?;
             let wait = WaitOnDrop(self);
-            launch(args).map_err(|cause| {
-                Error::new(ErrorKind::Launch, format!("the launch failed: {cause}"))
-                    .caused_by(cause)
-            })?;
+            launch(args).map_err(launch_failed)?;
             mem::forget(wait);
             // The closure may have changed the current context or begun a capture, so the event
             // is recorded by the public call, which enters and checks afresh.
@@ -101,7 +99,7 @@ impl Stream {
 
     /// Takes the recorded end of the work just enqueued, which uses the shared slices of `accesses`.
     /// If recording failed, waits for the work.
-    fn ends_at(
+    pub(crate) fn ends_at(
         &self,
         recorded: Result<Event>,
         accesses: impl IntoIterator<Item = SliceAccess<'static>>,
@@ -110,6 +108,11 @@ impl Stream {
         accesses.into_iter().for_each(|it| it.report(&event.raw));
         Ok(event)
     }
+}
+
+/// The error for a closure that was lent buffers.
+pub(crate) fn launch_failed(cause: BoxError) -> Error {
+    Error::new(ErrorKind::Launch, format!("the launch failed: {cause}")).caused_by(cause)
 }
 
 impl Submission<'_> {
@@ -127,6 +130,13 @@ impl Submission<'_> {
     #[cfg(feature = "staging")]
     pub(crate) fn follows_a_transfer(&self) -> bool {
         self.last_awaited.get() != 0
+    }
+
+    #[inline]
+    pub(super) fn admit(&self, layout: &Layout<'_>) -> Result<()> {
+        let mut buffers = layout.buffers().iter().copied();
+        self.admit
+            .map_or(Ok(()), |admit| buffers.try_for_each(admit))
     }
 
     /// Checks a copy and enqueues it. After an error none of it is in flight.
@@ -156,6 +166,7 @@ impl Submission<'_> {
         to: &Layout<'_>,
     ) -> Result<Option<SliceAccess<'static>>> {
         from.check_fits(to)?;
+        self.admit(from).and_then(|()| self.admit(to))?;
         if direction != Direction::Within {
             let mut host = direction.host_end(from, to).buffers().iter();
             host.try_for_each(|buffer| pinned_ranges::check_not_parted(buffer.addresses()))?;

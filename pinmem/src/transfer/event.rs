@@ -31,7 +31,7 @@ pub struct Event {
 }
 
 impl Event {
-    pub(super) fn record(current: &Current<'_>, stream: &Stream, timed: bool) -> Result<Self> {
+    pub(crate) fn record(current: &Current<'_>, stream: &Stream, timed: bool) -> Result<Self> {
         let raw = Arc::new(RawEvent::record(current, &stream.raw, timed)?);
         Ok(Self { raw })
     }

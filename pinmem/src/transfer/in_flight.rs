@@ -39,7 +39,7 @@ pub struct Transfer<B> {
 }
 
 impl<B> Transfer<B> {
-    pub(super) fn new(buffers: B, event: Event, owns: bool) -> Self {
+    pub(crate) fn new(buffers: B, event: Event, owns: bool) -> Self {
         let buffers = Some(buffers);
         let owns = owns && mem::needs_drop::<B>();
         Self {
@@ -132,7 +132,13 @@ impl<B> Transfer<B> {
         }
     }
 
-    fn into_parts(mut self) -> (B, Event) {
+    /// The buffers, for more work that `submission` puts after this.
+    pub(crate) fn followed_by(&mut self, submission: &Submission<'_>) -> Result<&mut B> {
+        submission.follow(&self.event)?;
+        Ok(self.buffers.as_mut().expect("the transfer is whole"))
+    }
+
+    pub(crate) fn into_parts(mut self) -> (B, Event) {
         let buffers = self.buffers.take().expect("the buffers are taken once");
         (buffers, self.event.clone())
     }
@@ -177,8 +183,7 @@ impl<E: Endpoint> Locate for Transfer<E> {
     }
 
     fn locate_mut(&mut self, submission: &Submission<'_>) -> Result<Layout<'_>> {
-        submission.follow(&self.event)?;
-        (self.buffers.as_mut().expect("the transfer is whole")).locate_mut(submission)
+        self.followed_by(submission)?.locate_mut(submission)
     }
 }
 

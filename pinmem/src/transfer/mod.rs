@@ -18,8 +18,12 @@ mod scope;
 mod stream;
 mod watcher;
 
+#[cfg(feature = "graph")]
+pub(crate) use buffers::for_tuples;
 pub use buffers::{Buffers, KernelArg};
 pub use endpoint::{AnyDest, AnySource, DeviceDest, DeviceSource, Endpoint, HostDest, HostSource};
+#[cfg(feature = "graph")]
+pub(crate) use enqueue::launch_failed;
 pub use event::Event;
 #[cfg(feature = "async")]
 pub use future::{EventFuture, TransferFuture};

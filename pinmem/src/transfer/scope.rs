@@ -221,7 +221,10 @@ impl<'scope> Scope<'scope, '_> {
         self.guard.stream
     }
 
-    fn track<B, R>(&self, started: Result<Transfer<B>, Rejected<R>>) -> Result<Transfer<B>> {
+    pub(crate) fn track<B, R>(
+        &self,
+        started: Result<Transfer<B>, Rejected<R>>,
+    ) -> Result<Transfer<B>> {
         let transfer = started?;
         self.guard.last.set(Some(transfer.event().clone()));
         Ok(transfer)

@@ -21,7 +21,7 @@ use crate::error::{BoxError, Rejected, Result};
 /// | [`upload_blocking`](Self::upload_blocking), [`download_blocking`](Self::download_blocking), [`copy_blocking`](Self::copy_blocking) | borrowed | before the call returns |
 ///
 /// Both ends of a copy must have the same length; [`Part`](crate::Part) narrows either. A stream
-/// that is capturing a graph refuses copies and loans.
+/// that is capturing a graph refuses copies and loans: `Graphs` records those.
 ///
 /// ```
 /// # cuda_sim::restart_on_simulator();

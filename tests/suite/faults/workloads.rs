@@ -7,7 +7,7 @@ use std::io::Read;
 
 use cuda_sim::LeakKind::{self, *};
 use pinmem::{
-    AllocOptions, Api, Arena, BoxError, DeviceBuffer, FileRange, KernelArg, Method, Pieces,
+    AllocOptions, Api, Arena, BoxError, DeviceBuffer, FileRange, Graphs, KernelArg, Method, Pieces,
     PinnedBuffer, Pool, RegisterOptions, Registered, RegisteredReadOnly, Result, Rows,
     StagerOptions, StagingPlan, WriteCombinedBuffer,
 };
@@ -52,7 +52,7 @@ macro_rules! for_workloads {
             allocation, registration, lent_registration, pinning_in_pieces, copies_across_pieces,
             streams_and_events, owned_copies,
             chained_copies, scoped_copies, blocking_copies, loans, detach, pool, arena, batches,
-            bounces,            device_pool,
+            bounces, graphs,            device_pool,
             staged_slices, staged_pieces, staged_files, staged_streams, staged_plans,
             staged_shapes
         }
@@ -314,6 +314,24 @@ pub fn bounces(on: &Bench<'_>) -> Result<()> {
     on.at_rest(on.stream.download_blocking(eighths, &mut host))?;
     on.done();
     assert!(*host == data[..]);
+    Ok(())
+}
+
+pub fn graphs(on: &Bench<'_>) -> Result<()> {
+    let (host, gpu, data) = on.ends()?;
+    let mut graphs = Graphs::new(on.device, (host, gpu));
+    graphs.record(0, |r, (host, gpu)| r.upload(host, gpu))?;
+    graphs.record(1, |r, (host, gpu)| r.download(gpu, host))?;
+    on.fails(NOTHING);
+    on.at_rest(on.stream.launch_blocking(&mut graphs, 0))?;
+    graphs.buffers().0.fill(0);
+    on.at_rest(on.stream.scope(|s| s.launch(&mut graphs, 1).map(drop)))?;
+    let running = on.stream.launch(graphs, 0)?;
+    on.fails(&[&[HostAllocation, DeviceMemory, Context, Graph, Graph]]);
+    let mut graphs = running.wait()?;
+    assert!(graphs.buffers().0 == data);
+    on.drops(graphs, &[&[HostAllocation], &[DeviceMemory], &[Graph]]);
+    on.done();
     Ok(())
 }
 
