@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use std::thread;
 use std::time::Instant;
 
-use pinmem::{BoxError, Device, DeviceBuffer, Pieces, PinnedBuffer, Stream};
+use pinmem::{BoxError, Device, DeviceBuffer, Pieces, PinnedBuffer, Priority, Stream};
 
 const LAYERS: usize = 4;
 /// Half-precision values in a page of one layer: 4 KiB.
@@ -84,7 +84,8 @@ impl Cache {
 
 /// Runs requests of `count` pages that are each paused once, and checks what they get back.
 fn serve(device: &Device, cache: &Cache, worker: usize, count: usize) -> Result<(), BoxError> {
-    let stream = Stream::new(device)?;
+    // A request waits for its swaps, so they should not queue behind the model's kernels.
+    let stream = Stream::with_priority(device, Priority::High)?;
     let mut expected = PinnedBuffer::<u16>::zeroed(device, count * PAGE)?;
     let mut found = PinnedBuffer::<u16>::zeroed(device, count * PAGE)?;
     for request in (0..REQUESTS_PER_WORKER).map(|n| n * WORKERS + worker) {
