@@ -77,14 +77,21 @@ fn long_waits(gpu: &Gpu) -> Result<()> {
     let stream = Stream::new(&gpu.device)?;
     let host = PinnedBuffer::<u8>::zeroed(&gpu.device, 4096)?;
     let mut on_gpu = DeviceBuffer::zeroed(&gpu.device, host.len())?;
+    let runtime = tokio::runtime::Builder::new_current_thread().build()?;
     for mode in [WaitMode::Spin, WaitMode::Sleep, WaitMode::Auto] {
         gpu.device.set_wait_mode(mode);
         gpu.occupy(&stream, Duration::from_millis(300))?;
         let event = cores_used(|| Ok(stream.record()?.wait()?))?;
         gpu.occupy(&stream, Duration::from_millis(300))?;
         let copy = cores_used(|| Ok(stream.upload_blocking(&host, &mut on_gpu)?))?;
+        // The task spins at first only if its stream's last waits were short.
+        let awaited = || Ok(runtime.block_on(stream.record()?.into_future())?);
+        (0..10).try_for_each(|_| awaited())?;
+        gpu.occupy(&stream, Duration::from_millis(300))?;
+        let task = cores_used(awaited)?;
         println!(
-            "300 ms wait, {mode:?}: {event:.3} cores for an event, {copy:.3} for a blocking copy"
+            "300 ms wait, {mode:?}: {event:.3} cores for an event, {copy:.3} for a blocking copy, \
+             {task:.3} for a task"
         );
     }
     Ok(())
@@ -140,6 +147,8 @@ fn median_wake(
 fn wakes_among_many(gpu: &Gpu) -> Result<()> {
     const STREAMS: usize = 24;
     const PENDING: usize = 8000;
+    // This measures the background thread, which by default gets only the long waits.
+    gpu.device.set_wait_mode(WaitMode::Sleep);
     let (stream, mut flag) = (
         Stream::new(&gpu.device)?,
         PinnedBuffer::zeroed(&gpu.device, 1)?,
