@@ -176,9 +176,8 @@ fn measure(device: &Device, spin: &Kernel, work: Duration) -> Result<(), BoxErro
         );
     }
     // SAFETY: the graph is ours, and no launch of it is running.
-    device
-        .with_context(|| unsafe { cu.cuGraphExecDestroy(raw) })??
-        .result()?;
+    let destroy = || unsafe { cu.cuGraphExecDestroy(raw) };
+    device.with_context(destroy)??.result()?;
 
     println!("a step with {work:?} of work: median and 99th percentile in µs, and median over raw");
     ways.iter_mut()

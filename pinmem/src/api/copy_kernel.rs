@@ -26,7 +26,7 @@ const FOR_LONG_DOWNLOADS: (usize, usize) = (2, 10);
 const FOR_SHORT_PIECES: (usize, usize) = (4, 24);
 /// Between the bounce buffer and the pieces. The sooner that ends, the fewer of the application's
 /// blocks it displaces, and small blocks fit into what those leave free.
-const FOR_BOUNCES: (usize, usize) = (128, 8);
+const FOR_BOUNCES: (usize, usize) = (256, 2);
 
 /// Work for the kernel.
 pub(crate) struct Launch<'a> {

@@ -21,8 +21,9 @@ pub(crate) type Row = [u64; 3];
 
 pub(crate) const TABLE_ROWS: usize = 1 << 15;
 
-/// The link is idle while the kernel empties or fills the buffer, which at this size is a tenth of
-/// the time.
+/// The link is idle while the kernel empties or fills the buffer, and other streams wait for
+/// the copy engines while those do. On an H200, half this size cost a tenth of the speed, and twice
+/// this size gained none and made short requests wait half as long again.
 pub(crate) const BOUNCE_BYTES: usize = 8 << 20;
 
 /// A stream that has this many tables in use waits for its oldest, as CUDA has a stream wait whose
