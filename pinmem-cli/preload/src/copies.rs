@@ -17,6 +17,9 @@ use crate::session::{Session, as_guest, ok};
 /// One thread does just what the driver does, and gains only on copies longer than this.
 const LARGE_COPY_ON_ONE_THREAD: usize = 4 << 20;
 
+/// A shorter download, staged again and again, was no faster than the driver's on an H100 host.
+const LARGE_DOWNLOAD: usize = 2 << 20;
+
 /// An address, and what the function takes it for.
 #[derive(Clone, Copy)]
 pub(crate) enum End {
@@ -118,6 +121,7 @@ unsafe fn stage(
 ) -> Option<Direction> {
     let (driver, bytes) = (session.driver, copy.bytes);
     let route = route(driver, copy).filter(|route| !route.is_pinned)?;
+    (matches!(route.direction, Direction::Upload) || bytes >= LARGE_DOWNLOAD).then_some(())?;
     let context = as_guest(|| Context::current(session))?;
     let threads = session.threads();
     (threads > 1 || bytes > LARGE_COPY_ON_ONE_THREAD).then_some(())?;

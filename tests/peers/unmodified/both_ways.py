@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -45,10 +46,20 @@ def rows(command: list[str]) -> list[list[str]]:
     return found + ([["exit code", "-", str(ended.returncode)]] if ended.returncode else [])
 
 
+def median_rows(runs: Sequence[list[list[str]]]) -> list[list[str]]:
+    """Each row from the run with its median time, unless the runs differ in their results."""
+    if len({str([(row[0], row[2]) for row in run]) for run in runs}) > 1:
+        return [["results", "-", f"WRONG, since they vary: {runs}"]]
+    by_time = (sorted(same, key=lambda row: float(row[1].strip("-") or 0)) for same in zip(*runs))
+    return [same[len(same) // 2] for same in by_time]
+
+
 def compare(client: str, cli: Path, folder: Path) -> bool:
     command, report = prepare(client, cli, folder), folder / "report.json"
-    without = rows(command)
-    under_run = rows([str(cli), "run", "--quiet", "--report", str(report), "--", *command])
+    commands = [command, [str(cli), "run", "--quiet", "--report", str(report), "--", *command]]
+    # The time of a short copy differs by several percent from one process to the next.
+    runs = [[rows(it) for it in commands] for _ in range(3 if client == "c" else 1)]
+    without, under_run = (median_rows(side) for side in zip(*runs))
     counts = json.loads(report.read_text())
     sped_up = counts["staged_bytes"] + counts["tuned"]["bytes"]
     print(f"== {client}: {counts['processes']} processes, {sped_up >> 20} MiB taken over")
