@@ -163,10 +163,6 @@ impl<'a> Layout<'a> {
         matches!(self.buffers, Buffers::One(_))
     }
 
-    pub(crate) fn is_whole_buffers(&self) -> bool {
-        matches!(self.selection.shape, Shape::Whole)
-    }
-
     /// If it is rows, their width and their pitch in bytes.
     pub(crate) fn rows(&self) -> Option<(usize, usize)> {
         let bytes = |elements: usize| elements.saturating_mul(self.item);

@@ -141,6 +141,16 @@ impl<'a> Routes<'a> {
         Ok(())
     }
 
+    /// Adds an upload of `len` elements of host memory that is laid already, as the only copy.
+    pub(super) fn add_gathered(&mut self, near: Track, len: usize, to: &Layout<'_>) -> Result<()> {
+        let stand_in = Layout::range(Home::SharedHost, 0, len, to.item);
+        self.add(&stand_in, to, Direction::Upload)?;
+        if let [route] = &mut self.routes[..] {
+            route.near = near;
+        }
+        Ok(())
+    }
+
     /// Looks at those of a near end's buffers that are files, once each, and gives the first.
     fn inspect(&mut self, buffers: &[Span], direction: Direction) -> Result<Option<FileFacts>> {
         let mut first = None;

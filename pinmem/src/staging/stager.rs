@@ -1,9 +1,9 @@
 //! The public calls, each of which runs a plan.
 #![allow(unsafe_code)]
 
-use std::fmt;
 use std::fs::File;
 use std::io::{Read, Write};
+use std::{fmt, mem};
 
 use super::carrier::prepare;
 use super::io;
@@ -12,6 +12,7 @@ use super::plan::StagingPlan;
 use super::progress::{self, Observer};
 use super::ring::{Jobs, Ring};
 use super::route::Name;
+use super::track::Track;
 use super::tuning::Limits;
 use crate::api::{Direction, INVALID_VALUE};
 use crate::device::Device;
@@ -19,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::memory::{AllocOptions, Home};
 use crate::sync::Mutex;
 use crate::transfer::endpoint::sealed::{Locate, Submission};
-use crate::transfer::{DeviceDest, DeviceSource, Pieces, Stream};
+use crate::transfer::{DeviceDest, DeviceSource, Stream};
 
 /// For a plan of one entry, which an error need not name.
 const UNNAMED: Name<'_> = &|error, _| error;
@@ -185,8 +186,16 @@ impl Stager {
         D: DeviceDest,
         P: AsRef<[D::Item]> + ?Sized + 'a,
     {
-        let mut plan = StagingPlan::new();
-        plan.copy(Pieces::new(pieces.into_iter().map(P::as_ref)), device);
+        let (mut near, len) =
+            Track::of_slices(pieces.into_iter().map(P::as_ref)).ok_or_else(|| {
+                Error::invalid(
+                    "there are too many pieces to list; end the iterator, as with `take`",
+                )
+            })?;
+        let (mut plan, mut device) = (StagingPlan::new(), device);
+        plan.push(move |submission, routes| {
+            routes.add_gathered(mem::take(&mut near), len, &device.locate_mut(submission)?)
+        });
         self.run_plan(stream, plan, None, UNNAMED)
     }
 

@@ -4,6 +4,7 @@ use std::iter;
 use std::ops::Range;
 
 use crate::memory::{Home, Layout, Span};
+use crate::size::try_collect;
 
 /// Consecutive positions that stand for one range, or for rows.
 #[derive(Clone, Copy)]
@@ -48,6 +49,23 @@ impl Run {
 pub(super) struct Track(Vec<Run>);
 
 impl Track {
+    /// Host memory laid end to end from position 0, and its number of elements. `None` if the slices
+    /// are too many, or too long in all.
+    ///
+    /// Nothing moves until a gather's thousands of slices are laid. By way of a `Layout` that takes
+    /// three lists and not one, which cost 10,000 slices of 4 KiB a sixth of their speed.
+    pub fn of_slices<'a, T: 'a>(slices: impl Iterator<Item = &'a [T]>) -> Option<(Self, usize)> {
+        let mut len = Some(0usize);
+        let mut runs = try_collect(slices.map(|slice| {
+            let before = len.unwrap_or(0);
+            len = (len.and_then(|len| len.checked_add(slice.len())))
+                .filter(|len| len.saturating_mul(size_of::<T>()) <= isize::MAX as usize);
+            Run::of(before * size_of::<T>(), Layout::of_shared(slice).span())
+        }))?;
+        runs.retain(|run| run.start < run.end);
+        Some((Self(runs), len?))
+    }
+
     /// Lays the bytes of `layout` at the positions from `start` on, which are the last so far.
     pub fn push(&mut self, mut start: usize, layout: &Layout<'_>) {
         let (bytes, whole) = (layout.bytes(), layout.span());
@@ -62,18 +80,6 @@ impl Track {
                 });
             }
             Some(_) => self.push_span(start, whole.part(0, bytes)),
-            // Nothing moves until a gather's thousands of slices are laid, so they have a loop of their
-            // own, which does not look for neighbours.
-            None if layout.is_whole_buffers() && !can_merge(whole.home) => {
-                let from = self.0.len();
-                self.0.extend(layout.buffers().iter().map(|&span| {
-                    start += span.bytes;
-                    Run::of(start - span.bytes, span)
-                }));
-                self.0
-                    .extract_if(from.., |run| run.start == run.end)
-                    .for_each(drop);
-            }
             None => {
                 self.0.reserve(layout.buffers().len());
                 for (_, span) in layout.spans(false) {
