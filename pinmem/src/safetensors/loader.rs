@@ -12,7 +12,7 @@ use super::view::{Region, View};
 use crate::api::Direction;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::selection::{Selection, Shape};
-use crate::memory::{DeviceBuffer, Home, Layout, PinnedBuffer};
+use crate::memory::{DeviceBuffer, Home, Layout, PinnedBuffer, Span};
 use crate::size::resolve;
 use crate::staging::{Routes, Stager, StagingPlan};
 use crate::transfer::endpoint::assert_one_range;
@@ -39,7 +39,7 @@ pub struct Tensor<M = DeviceBuffer<u8>> {
 }
 
 /// The tensors that a [`Loader`] has made, by the names that it was given.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Loaded {
     /// Those from [`Loader::on_device`].
@@ -130,7 +130,7 @@ impl<'a> Loader<'a> {
     /// # Aborts
     /// If [every way of waiting fails](crate#the-one-abort).
     pub fn load(mut self, stager: &mut Stager, stream: &Stream) -> Result<Loaded> {
-        // The padding stays unwritten, but it is cut off, and the plan fills all the rest.
+        // The padding gets arbitrary bytes or none, but it is cut off, and the plan fills all the rest.
         let on_device = |bytes| DeviceBuffer::unfilled(stream.device(), bytes);
         let on_host = |bytes| PinnedBuffer::zeroed(stream.device(), bytes);
         let mut device = allocate(&mut self.device, on_device, DeviceBuffer::split_to)?;
@@ -156,7 +156,7 @@ impl<'a> Loader<'a> {
         let mut plan = StagingPlan::new();
         plan.push(|submission, routes| {
             let mut numbers = 0..;
-            for (view, dest) in &mut dests {
+            for (index, (view, dest)) in dests.iter_mut().enumerate() {
                 routes.entry = numbers.start;
                 let dest = dest.locate_mut(submission)?;
                 check_size(view.dtype, &view.shape, &dest)?;
@@ -164,6 +164,11 @@ impl<'a> Loader<'a> {
                     routes.entry = number;
                     add_region(routes, region, &view.shape, &dest)?;
                 }
+                let (span, bytes) = (dest.span(), dest.bytes());
+                routes.padding = match index < self.device.len() {
+                    true => span.part(bytes, bytes.wrapping_neg() % TENSOR_ALIGN),
+                    false => Span::default(),
+                };
             }
             Ok(())
         });

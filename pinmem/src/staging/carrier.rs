@@ -210,7 +210,7 @@ impl Carry for Carrier<'_> {
     }
 
     fn arrived(&self, positions: Range<usize>) {
-        let shares = self.route.far.runs(positions).map(|(_, it)| it.len());
+        let shares = self.route.near.runs(positions).map(|(_, it)| it.len());
         if let bytes @ 1.. = shares.sum() {
             (self.count)(bytes);
         }

@@ -82,6 +82,9 @@ pub(crate) struct Routes<'a> {
     pub(super) bytes: usize,
     /// The number by which errors know the copies that are added next. It must never fall.
     pub entry: usize,
+    /// Device memory that nobody will read. A far end that starts where this ends takes it along, and
+    /// so joins the end before it. Thousands of small tensors then need no batch.
+    pub padding: Span,
     direction: Option<Direction>,
     phase: usize,
     /// The routes of this phase, by the identity of the file that they write.
@@ -128,6 +131,13 @@ impl<'a> Routes<'a> {
         if let Some(block) = file.and_then(|file| file.block) {
             // A route's positions are aligned as the ring is. This gap aligns them as the file is.
             start += (near.span().address as usize).wrapping_sub(start) % block;
+        } else if start > 0
+            && self.padding.part(self.padding.bytes, far.bytes()) == far.span()
+            && far.is_one_range()
+            && far.span().is_on_device()
+        {
+            route.far.push_span(start, self.padding);
+            start += self.padding.bytes;
         } else if start > 0 && far.bytes() >= ALIGNED_FROM && far.span().is_on_device() {
             start += (far.span().address as usize).wrapping_sub(start) % VECTOR;
         }

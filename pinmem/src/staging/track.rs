@@ -92,7 +92,7 @@ impl Track {
 
     /// Adds a span, to the last run if it goes on where that ends.
     #[inline]
-    fn push_span(&mut self, start: usize, span: Span) {
+    pub fn push_span(&mut self, start: usize, span: Span) {
         match self.0.last_mut() {
             _ if span.bytes == 0 => {}
             Some(last)

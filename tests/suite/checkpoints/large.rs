@@ -2,14 +2,15 @@
 #![allow(unsafe_code)]
 
 use std::fs::{self, File};
+use std::sync::mpsc;
 
 use pinmem::safetensors::{Checkpoint, Dtype, Saver};
-use pinmem::{ErrorKind, Stager};
+use pinmem::{ErrorKind, Stager, StagerOptions};
 use tempfile::TempDir;
 
 use super::damaged::file_with;
-use super::{INDEX, Model, SINGLE, Store, on_host, usual_names};
-use crate::support::{Rig, assert_linear, in_subprocess, peak_memory_of, refused};
+use super::{INDEX, Model, SINGLE, Store, on_host, reference, usual_names};
+use crate::support::{Rig, assert_linear, in_subprocess, pattern, peak_memory_of, refused};
 
 fn tiny_tensors(count: usize, value: u8) -> Model {
     let tensor = |number| (format!("t{number}"), (Dtype::U8, vec![1], vec![value]));
@@ -164,4 +165,35 @@ fn at_the_descriptor_limit_a_save_fails_whole_or_leaves_nothing_behind() {
             assert!(store.files() == before);
         }
     });
+}
+
+#[test]
+fn thousands_of_padded_tensors_arrive_in_a_few_copies_and_their_padding_is_not_progress() {
+    let (rig, folder) = (Rig::simulated(""), TempDir::new().unwrap());
+    let tensor = |len: usize| {
+        (
+            format!("t{len}"),
+            (Dtype::U8, vec![len], pattern(len, len as u64)),
+        )
+    };
+    let (model, path) = (
+        Model::from_iter((0..2000).map(tensor)),
+        folder.path().join(SINGLE),
+    );
+    fs::write(&path, reference(&model)).unwrap();
+    let (sender, reports) = mpsc::channel();
+    let options = StagerOptions::new().on_progress(move |it| sender.send(it).unwrap());
+    let mut stager = options.build(&rig.device).unwrap();
+    let loaded = Checkpoint::open(path)
+        .unwrap()
+        .load(&mut stager, &rig.stream);
+    assert_eq!(rig.sim().calls("cuLaunchKernel"), 0);
+    assert!(rig.sim().calls("cuMemcpyHtoDAsync") < 20);
+    assert_eq!(
+        reports.try_iter().last().unwrap().done,
+        (0..2000).sum::<usize>()
+    );
+    for (name, tensor) in loaded.unwrap() {
+        assert_eq!(tensor.data.to_vec().unwrap(), model[&name].2);
+    }
 }

@@ -63,16 +63,19 @@ fn load_once(
 ) -> Result<((Checkpoint, Loaded), Duration)> {
     let (checkpoint, opening) = timed(|| Checkpoint::open(path))?;
     let (loaded, loading) = timed(|| {
-        let mut loader = Loader::new();
-        for name in checkpoint.entries().keys() {
-            let view = checkpoint.view(name)?;
-            match load {
-                Load::Checkpoint | Load::Small => loader.on_device(name, view),
-                Load::Columns => loader.on_device(name, view.shard(1, RANK, RANKS)?),
-                Load::Host => loader.on_host(name, view),
-            };
+        let mut loaded = Loaded::default();
+        match load {
+            Load::Checkpoint | Load::Small => loaded.device = checkpoint.load(stager, stream)?,
+            Load::Host => loaded.host = checkpoint.load_host(stager, stream)?,
+            Load::Columns => {
+                let mut loader = Loader::new();
+                for name in checkpoint.entries().keys() {
+                    loader.on_device(name, checkpoint.view(name)?.shard(1, RANK, RANKS)?);
+                }
+                loaded = loader.load(stager, stream)?;
+            }
         }
-        loader.load(stager, stream)
+        anyhow::Ok(loaded)
     })?;
     let time = if load == Load::Checkpoint {
         opening + loading
