@@ -38,6 +38,7 @@ pages! {
     batches: "docs/batches.md",
     bindings: "docs/cuda-sys.md",
     checkpoints: "docs/checkpoints.md",
+    decoding: "docs/decoding.md",
     guide: "docs/guide.md",
     interop: "docs/interop.md",
     plans: "docs/plans.md",
