@@ -138,8 +138,9 @@ fn transfer(upload: bool, held_back: usize, workers: usize, faults: Faults, resu
         assert!(!is_over.load(Relaxed), "a worker outstayed the job");
     };
     thread::scope(|threads| {
-        for _ in 0..workers {
-            threads.spawn(|| dispatcher.run_worker());
+        for number in 0..workers {
+            let dispatcher = &dispatcher;
+            threads.spawn(move || dispatcher.run_worker(number));
         }
         dispatcher.run(2, &help, || job.lead(None, &|| dispatcher.request_help()));
         is_over.store(true, Relaxed);

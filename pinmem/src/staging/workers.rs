@@ -3,9 +3,13 @@
 //! On a busy host a thread that is woken may get no core for milliseconds, and one that spins may
 //! lose its core for as long. So a worker is inside the job only while it has a task there. It
 //! wakes, spins and sleeps out here, where the end of the job does not wait for it.
+//!
+//! A job that wants n workers gets the first n. If any would do, they would take turns as they fall
+//! asleep, and every core would keep some of the ring in its cache, which the GPU is slow to write.
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, PoisonError};
 use std::thread::JoinHandle;
@@ -42,9 +46,9 @@ impl Workers {
     /// The dispatcher, with at least `workers` threads if that many can start.
     pub fn dispatcher(&mut self, workers: usize) -> &Dispatcher {
         while self.threads.len() < workers {
-            let (dispatcher, builder) = (self.dispatcher.clone(), thread::Builder::new());
-            let builder = builder.name("pinmem-stage".into());
-            match signals::blocked_in(|| builder.spawn(move || dispatcher.run_worker())) {
+            let (dispatcher, number) = (self.dispatcher.clone(), self.threads.len());
+            let builder = thread::Builder::new().name("pinmem-stage".into());
+            match signals::blocked_in(|| builder.spawn(move || dispatcher.run_worker(number))) {
                 Ok(thread) => self.threads.push(thread),
                 Err(_) => break,
             }
@@ -75,7 +79,8 @@ pub(super) struct Dispatcher {
     /// Counts the requests for help. Workers that spin watch it.
     requests: AtomicUsize,
     counts: Mutex<WorkerCounts>,
-    wake_up: Condvar,
+    /// Workers sleep on these by their numbers. Beyond the default number of threads, they share.
+    wake_up: [Condvar; 16],
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
@@ -83,8 +88,8 @@ pub(super) struct Dispatcher {
 struct WorkerCounts {
     /// Workers that are helping or spinning.
     awake: usize,
-    /// Workers that have been told to wake and have not yet run.
-    waking: usize,
+    /// The numbers of those, and of the workers that have been told to wake and have not yet run.
+    roused: BTreeSet<usize>,
     shutting_down: bool,
 }
 
@@ -116,26 +121,28 @@ impl Dispatcher {
         self.wake_more();
     }
 
-    /// The body of a worker thread, until [`shut_down`](Self::shut_down).
-    pub fn run_worker(&self) {
-        while self.sleep() {
-            loop {
+    /// The body of a worker thread, until [`shut_down`](Self::shut_down). They are numbered from 0.
+    pub fn run_worker(&self, number: usize) {
+        let is_over = || self.wanted.load(Relaxed) <= number;
+        while self.sleep(number) {
+            while !is_over() {
                 let seen = self.requests.load(Relaxed);
                 self.help();
-                let is_over = || self.wanted.load(Relaxed) == 0;
                 let is_requested = || self.requests.load(Relaxed) != seen;
                 spin_for_request(|| is_over() || is_requested());
-                if is_over() || !is_requested() {
+                if !is_requested() {
                     break;
                 }
             }
-            lock(&self.counts).awake -= 1;
+            let mut counts = lock(&self.counts);
+            counts.awake -= 1;
+            counts.roused.remove(&number);
         }
     }
 
     pub fn shut_down(&self) {
         lock(&self.counts).shutting_down = true;
-        self.wake_up.notify_all();
+        self.wake_up.iter().for_each(Condvar::notify_all);
     }
 
     /// Replaces the job, once no worker is inside the old one.
@@ -162,25 +169,28 @@ impl Dispatcher {
             return;
         };
         let most = (FAN_OUT * (1 + counts.awake)).min(self.wanted.load(Relaxed));
-        let more = most
-            .saturating_sub(counts.awake + counts.waking)
-            .min(FAN_OUT);
-        counts.waking += more;
+        let more = Vec::from_iter(
+            (0..most)
+                .filter(|&it| counts.roused.insert(it))
+                .take(FAN_OUT),
+        );
         drop(counts);
-        (0..more).for_each(|_| self.wake_up.notify_one());
+        more.into_iter()
+            .for_each(|it| self.wake_up(it).notify_all());
+    }
+
+    fn wake_up(&self, number: usize) -> &Condvar {
+        &self.wake_up[number % self.wake_up.len()]
     }
 
     /// Returns whether the worker is wanted, rather than told to end.
-    fn sleep(&self) -> bool {
+    fn sleep(&self, number: usize) -> bool {
         let mut counts = lock(&self.counts);
-        while counts.waking == 0 && !counts.shutting_down {
-            let woken = self.wake_up.wait(counts);
+        while !counts.roused.contains(&number) && !counts.shutting_down {
+            let woken = self.wake_up(number).wait(counts);
             counts = woken.unwrap_or_else(PoisonError::into_inner);
         }
-        if !counts.shutting_down {
-            counts.waking -= 1;
-            counts.awake += 1;
-        }
+        counts.awake += 1;
         !counts.shutting_down
     }
 }
@@ -219,15 +229,34 @@ mod tests {
         for _ in 0..3 {
             let lead = || (0..100).for_each(|_| dispatcher.request_help());
             dispatcher.run(15, &|| unreachable!("there are no threads"), lead);
-            assert_eq!(lock(&dispatcher.counts).waking, FAN_OUT);
+            assert_eq!(lock(&dispatcher.counts).roused.len(), FAN_OUT);
         }
     }
 
     #[test]
+    fn a_job_that_wants_few_workers_always_gets_the_same_ones() {
+        let (mut workers, helpers) = (Workers::default(), Mutex::new(Vec::new()));
+        let dispatcher = workers.dispatcher(8);
+        for _ in 0..10 {
+            let before = lock(&helpers).len();
+            let help = || lock(&helpers).push(thread::current().id());
+            dispatcher.run(2, &help, || {
+                while lock(&helpers).len() == before {
+                    dispatcher.request_help();
+                    thread::yield_now();
+                }
+            });
+            thread::sleep(Duration::from_millis(1));
+        }
+        let first_two = Vec::from_iter(workers.threads[..2].iter().map(|it| it.thread().id()));
+        assert!(lock(&helpers).iter().all(|id| first_two.contains(id)));
+    }
+
+    #[test]
     fn a_panic_reaches_the_caller_after_every_job_is_over() {
-        let dispatcher = Dispatcher::default();
+        let dispatcher = &Dispatcher::default();
         let outcomes = thread::scope(|scope| {
-            (0..2).for_each(|_| _ = scope.spawn(|| dispatcher.run_worker()));
+            (0..2).for_each(|number| _ = scope.spawn(move || dispatcher.run_worker(number)));
             let outcomes = [0, 1, 2].map(|panicking| {
                 let done = [(); 3].map(|()| AtomicBool::new(false));
                 let (tickets, all_inside) = (AtomicUsize::new(1), Barrier::new(3));
