@@ -193,13 +193,29 @@ fn once_it_spins<R>(rig: &Rig, mut body: impl FnMut(EventFuture) -> R) -> R {
 }
 
 #[test]
-fn after_short_waits_one_task_of_a_stream_spins_and_its_turn_outlives_a_cancellation() {
+fn after_short_waits_one_task_of_a_stream_spins_until_it_is_dropped_or_its_turn_lapses() {
     let rig = Rig::simulated("");
-    once_it_spins(&rig, |first| {
-        assert!(!spins(&mut awaited(&rig)), "two tasks spin");
-        drop(first);
-        assert!(spins(&mut awaited(&rig)), "the turn was lost");
+    // A busy host can let the turn lapse between the two.
+    eventually("a second task is refused the turn", || {
+        once_it_spins(&rig, |first| {
+            let second_spins = spins(&mut awaited(&rig));
+            drop(first);
+            assert!(spins(&mut awaited(&rig)), "the turn was lost");
+            !second_spins
+        })
     });
+    once_it_spins(&rig, |_parked| {
+        thread::sleep(Duration::from_millis(5));
+        assert!(spins(&mut awaited(&rig)), "a parked future kept the turn");
+    });
+}
+
+#[test]
+fn a_task_yields_even_if_its_work_is_done_at_once() {
+    let rig = Rig::simulated("");
+    rig.device.set_wait_mode(WaitMode::Spin);
+    let (outcome, polls) = block_on(rig.stream.record().unwrap());
+    assert!(outcome.is_ok() && polls == 2, "{polls} polls");
 }
 
 #[test]

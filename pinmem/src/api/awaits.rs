@@ -6,37 +6,44 @@
 //! would not do: where short and long waits alternate, just the long ones would then spin.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::wait::LONGEST_SPIN;
 use super::{Backoff, RawEvent, WaitMode};
 use crate::error::Result;
-
-/// The last wait was long, or there was none.
-const LONG: u8 = 0;
-const SHORT_ONCE: u8 = 1;
-const SHORT: u8 = 2;
-/// A task is polling. A stream's events end in order, so a second would only take another core.
-const TAKEN: u8 = 3;
+use crate::os::fork;
+use crate::sync::{Mutex, lock};
 
 /// What the tasks that await one stream's events know of each other. It only chooses how they wait.
 #[derive(Default)]
-pub(crate) struct Awaits(AtomicU8);
+pub(crate) struct Awaits(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    short_waits_in_a_row: u8,
+    /// When a task took the turn to poll. A stream's events end in order, so a second would only take
+    /// another core. The turn lapses, since a future may be kept and never polled again.
+    turn: Option<Instant>,
+}
 
 impl Awaits {
-    /// Notes that the background thread has woken a task after this long.
-    pub fn woken_after(&self, waited: Duration) {
-        let next = |state| match state {
-            TAKEN => None,
-            _ if waited < LONGEST_SPIN => Some(SHORT.min(state + SHORT_ONCE)),
-            _ => Some(LONG),
+    /// Notes that a wait has lasted this long.
+    pub fn note(&self, waited: Duration) {
+        let count = &mut lock(&self.0).short_waits_in_a_row;
+        *count = match waited < LONGEST_SPIN {
+            true => count.saturating_add(1),
+            false => 0,
         };
-        _ = self.0.fetch_update(Relaxed, Relaxed, next);
     }
 
-    fn change(&self, from: u8, to: u8) -> bool {
-        self.0.compare_exchange(from, to, Relaxed, Relaxed).is_ok()
+    fn take_turn(&self, now: Instant) -> bool {
+        let mut state = lock(&self.0);
+        let is_free = state.turn.is_none_or(|taken| now - taken >= LONGEST_SPIN);
+        let takes_it = is_free && state.short_waits_in_a_row >= 2;
+        if takes_it {
+            state.turn = Some(now);
+        }
+        takes_it
     }
 }
 
@@ -45,21 +52,23 @@ pub(crate) struct Spinner {
     /// The stream whose turn it has taken. `None` in [`WaitMode::Spin`], which sets no limits.
     turn: Option<Arc<Awaits>>,
     began: Instant,
-    next_query: Duration,
+    /// `None` before the first poll.
+    next_query: Option<Duration>,
 }
 
 impl Spinner {
     /// `None` if this wait is for the background thread.
     pub fn begin(event: &RawEvent) -> Option<Self> {
+        let began = Instant::now();
         let turn = match event.context.wait_mode() {
             WaitMode::Spin => None,
-            WaitMode::Auto if event.awaits.change(SHORT, TAKEN) => Some(event.awaits.clone()),
+            WaitMode::Auto if event.awaits.take_turn(began) => Some(event.awaits.clone()),
             _ => return None,
         };
         Some(Self {
             turn,
-            began: Instant::now(),
-            next_query: Duration::ZERO,
+            began,
+            next_query: None,
         })
     }
 
@@ -69,15 +78,17 @@ impl Spinner {
     /// or freed memory, which holds up launches.
     pub fn poll(&mut self, event: &RawEvent) -> Option<Result<bool>> {
         let waited = self.began.elapsed();
-        if waited < self.next_query {
+        // The first poll makes none, or a loop whose work is always done by then would never yield.
+        if self.next_query.is_none_or(|next| waited < next) {
+            self.next_query.get_or_insert_default();
             return Some(Ok(false));
         }
-        self.next_query = waited + Backoff::BLOCKED.pause(waited, 1);
+        self.next_query = Some(waited + Backoff::BLOCKED.pause(waited, 1));
         let done = event.is_done();
-        if matches!(done, Ok(false))
-            && let Some(turn) = self.turn.take_if(|_| waited >= LONGEST_SPIN)
+        if let (Ok(false), Some(turn)) = (&done, &self.turn)
+            && waited >= LONGEST_SPIN
         {
-            turn.change(TAKEN, LONG);
+            turn.note(waited);
             return None;
         }
         Some(done)
@@ -86,8 +97,8 @@ impl Spinner {
 
 impl Drop for Spinner {
     fn drop(&mut self) {
-        if let Some(turn) = &self.turn {
-            turn.change(TAKEN, SHORT);
+        if let Some(awaits) = self.turn.as_ref().filter(|_| !fork::in_child()) {
+            lock(&awaits.0).turn.take_if(|taken| *taken == self.began);
         }
     }
 }

@@ -79,10 +79,6 @@ impl Future for EventFuture {
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
         let Self { event, stage } = self.get_mut();
         if fork::in_child() || event.raw.is_known_done() {
-            // Another future may have seen it done. This one may be kept, and must not keep its turn.
-            if let Stage::Spinning(_) = stage {
-                *stage = Stage::Unpolled;
-            }
             return Poll::Ready(fork::refuse_in_child());
         }
         loop {
@@ -91,7 +87,7 @@ impl Future for EventFuture {
                     Some(spinner) => Stage::Spinning(spinner),
                     None => {
                         let (awaits, began) = (event.raw.awaits.clone(), Instant::now());
-                        watch(event, move || awaits.woken_after(began.elapsed()))
+                        watch(event, move || awaits.note(began.elapsed()))
                     }
                 },
                 Stage::Spinning(spinner) => match spinner.poll(&event.raw) {
