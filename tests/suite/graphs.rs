@@ -235,11 +235,33 @@ fn a_batch_in_a_graph_outlasts_the_tables_of_other_batches() {
 }
 
 #[test]
-fn graphs_can_be_lent_to_a_kernel_outside_them() {
+fn a_kernel_outside_the_graphs_follows_the_launch_that_it_is_lent() {
     let rig = Rig::new();
-    let graphs = Graphs::new(&rig.device, (rig.host::<u32>(2), rig.uploaded(&[1u32, 2])));
-    let lent = rig
-        .stream
-        .lend(graphs, |(to, from)| rig.add(&rig.stream, to, from, 1));
+    let (other, buffers) = (
+        rig.new_stream(),
+        (rig.host::<u32>(2), rig.uploaded(&[1u32, 2])),
+    );
+    let mut graphs = Graphs::new(&rig.device, buffers);
+    graphs
+        .record(0, |r, (host, gpu)| r.download(gpu, host))
+        .unwrap();
+    rig.delay(&rig.stream);
+    let running = rig.stream.launch(graphs, 0).unwrap();
+    let lent = other.lend(running, |(host, _)| rig.add(&other, host, host, 1));
     assert_eq!(lent.unwrap().wait().unwrap().buffers().0, [2, 3]);
+}
+
+#[test]
+fn recording_does_not_wait_for_memory_from_a_busy_stream_but_a_launch_follows_it() {
+    let rig = Rig::simulated("");
+    let mut graphs = rig.stalled(&rig.stream, || {
+        let pooled = DeviceBuffer::<u8>::zeroed_on(&rig.stream, 2).unwrap();
+        let mut graphs = Graphs::new(&rig.device, (rig.pinned(&[7, 7]), pooled));
+        graphs
+            .record(0, |r, (host, gpu)| r.download(gpu, host))
+            .unwrap();
+        graphs
+    });
+    rig.new_stream().launch_blocking(&mut graphs, 0).unwrap();
+    assert_eq!(graphs.buffers().0, [0, 0]);
 }

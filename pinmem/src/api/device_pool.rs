@@ -93,12 +93,6 @@ impl PooledMemory {
         }
     }
 
-    /// Waits until the memory exists and is zeroed. A stream then has nothing to wait for.
-    #[cfg(feature = "graph")]
-    pub fn wait_until_ready(&self) -> Result<()> {
-        self.ready.as_ref().map_or(Ok(()), RawEvent::wait)
-    }
-
     fn free(&self) -> Result<()> {
         let (context, address) = (&self.stream.context, self.address);
         let live = context.device_pool.live.fetch_sub(self.bytes, Relaxed) - self.bytes;

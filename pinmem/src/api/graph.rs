@@ -42,9 +42,14 @@ impl RawGraph {
             stream,
             result: ptr::null_mut(),
         };
-        record(&graph)?;
-        drop(graph.enter(stream)?);
-        capture.end()?;
+        let recorded = record(&graph).and_then(|()| graph.enter(stream).map(drop));
+        // CUDA's own errors advise ending the capture, which is not the caller's to end.
+        recorded
+            .and_then(|()| capture.end())
+            .map_err(|error| match error.kind() {
+                ErrorKind::Capturing if error.call().is_some() => ruined().caused_by(error),
+                _ => error,
+            })?;
         let mut raw = ptr::null_mut();
         // SAFETY: the graph and the out-pointer are valid.
         unsafe {
@@ -64,11 +69,7 @@ impl RawGraph {
         current.graph_tables = Some(&self.tables);
         match stream.capture_status(&current)? {
             CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE => Ok(current),
-            _ => Err(Error::new(
-                ErrorKind::Capturing,
-                "the recording was ruined by a call that CUDA forbids during a capture, such as a \
-                 wait for its stream or for the whole device on any thread; record it again",
-            )),
+            _ => Err(ruined()),
         }
     }
 
@@ -82,6 +83,14 @@ impl RawGraph {
         unsafe { call!(self.context.driver, cuGraphLaunch(self.raw, stream.raw)) }
             .inspect_err(|_| stream.wait_or_abort())
     }
+}
+
+fn ruined() -> Error {
+    Error::new(
+        ErrorKind::Capturing,
+        "the recording was ruined by a call that CUDA forbids during a capture, such as a wait for \
+         its stream or for the whole device on any thread; record it again",
+    )
 }
 
 impl Drop for RawGraph {

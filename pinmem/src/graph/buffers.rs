@@ -61,11 +61,6 @@ impl<T: Pod + Send + Sync> GraphBuffers for DeviceBuffer<T> {
     }
 
     fn list(&self, submission: &Submission<'_>, found: &mut Found<'_>) -> Result<()> {
-        // A capture cannot wait for an event from outside it, so the host does, once.
-        #[cfg(feature = "device-pool")]
-        if let Some(memory) = self.view().pooled() {
-            memory.wait_until_ready()?;
-        }
         self.locate(submission).map(|it| found.0(it.span()))
     }
 }

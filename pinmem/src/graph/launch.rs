@@ -87,7 +87,8 @@ impl Stream {
     /// - [`Capturing`](crate::ErrorKind::Capturing) if the stream is capturing a graph.
     /// - Any of [the common errors](crate#errors-that-any-call-can-give).
     ///
-    /// The error holds the graphs, which this launch is not using.
+    /// The error holds the graphs, which this launch is not using. If it holds an earlier launch,
+    /// dropping it waits for that.
     ///
     /// # Aborts
     /// As [`upload`](Self::upload) does.

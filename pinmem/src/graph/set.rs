@@ -10,7 +10,7 @@ use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::memory::Span;
 use crate::transfer::endpoint::sealed::{After, Sealed, Submission};
-use crate::transfer::{Buffers, Stream};
+use crate::transfer::{Buffers, Stream, Transfer};
 
 /// Buffers, and the CUDA graphs that take turns on them. Needs the `graph` feature.
 ///
@@ -42,7 +42,7 @@ use crate::transfer::{Buffers, Stream};
 /// # Ok::<(), pinmem::Error>(())
 /// ```
 ///
-/// [`Stream::lend`] takes it too, and gives a kernel outside the graphs all its buffers.
+/// [`Stream::lend`] takes it too, or a launch of it, and gives a kernel outside the graphs all its buffers.
 #[doc(alias("CUgraphExec", "cudaGraphExec_t", "Graph"))]
 pub struct Graphs<B> {
     device: Device,
@@ -219,6 +219,26 @@ impl<B: GraphBuffers> Buffers for Graphs<B> {
     fn park_all(self, after: &mut After<'_>) {
         after.held.push(Box::new(self.recorded));
         self.buffers.park_all(after);
+    }
+}
+
+/// A launch, which the GPU ends before the kernels that it is lent to.
+impl<B> Sealed for Transfer<Graphs<B>> {}
+impl<B: GraphBuffers> Buffers for Transfer<Graphs<B>> {
+    type Output = Graphs<B>;
+    type Args = B::Args;
+    const ANY_OWNS: bool = true;
+
+    fn args(&mut self, submission: &Submission<'_>) -> Result<B::Args> {
+        self.followed_by(submission)?.args(submission)
+    }
+
+    fn into_output(self, _: &Submission<'_>) -> Graphs<B> {
+        self.into_parts().0
+    }
+
+    fn park_all(self, after: &mut After<'_>) {
+        after.held.push(Box::new(self));
     }
 }
 

@@ -119,7 +119,7 @@ impl Submission<'_> {
     /// Makes the work wait for `event`, which one of its endpoints holds.
     pub(super) fn follow(&self, event: &Event) -> Result<()> {
         let address = Arc::as_ptr(&event.raw).addr();
-        if self.last_awaited.get() != address {
+        if self.last_awaited.get() != address && !self.is_recorded() {
             self.stream.raw.wait_for(&self.current, &event.raw)?;
             self.last_awaited.set(address);
         }
@@ -130,6 +130,13 @@ impl Submission<'_> {
     #[cfg(feature = "staging")]
     pub(crate) fn follows_a_transfer(&self) -> bool {
         self.last_awaited.get() != 0
+    }
+
+    /// Whether the work goes into a graph. A capture cannot wait for an event from outside it, and
+    /// need not: each launch orders itself after the graph's buffers, and all others are refused.
+    #[inline]
+    pub(super) fn is_recorded(&self) -> bool {
+        self.admit.is_some()
     }
 
     #[inline]

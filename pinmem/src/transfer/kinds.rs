@@ -89,7 +89,7 @@ macro_rules! on_device {
             fn locate(&self, submission: &Submission<'_>) -> Result<Layout<'_>> {
                 self.view().device().check_usable_with(submission.stream.device(), "the device buffer")?;
                 #[cfg(feature = "device-pool")]
-                if let Some(memory) = self.view().pooled() {
+                if let Some(memory) = self.view().pooled().filter(|_| !submission.is_recorded()) {
                     memory.order_before(&submission.stream.raw, &submission.current)?;
                 }
                 Ok(self.view().layout())

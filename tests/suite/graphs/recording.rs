@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 
 use cuda_sim::Fault;
-use pinmem::{ErrorKind, Graphs, Pieces};
+use pinmem::{DeviceBuffer, ErrorKind, Graphs, Pieces};
 
 use super::{DOWN, up_and_down};
 use crate::support::{Machine, Rig, in_subprocess, refused};
@@ -14,7 +14,11 @@ fn memory_that_the_graphs_do_not_own_is_refused_and_the_earlier_graph_stays() {
     let rig = Rig::new();
     let mut graphs = up_and_down(&rig, &[1, 2]);
     let (mut host, mut gpu) = (rig.host::<u8>(2), rig.gpu::<u8>(2));
+    let pooled = DeviceBuffer::<u8>::zeroed_on(&rig.stream, 2).unwrap();
+    let in_flight = rig.stream.hold(rig.gpu::<u8>(2)).unwrap();
     let outcomes = [
+        graphs.record(DOWN, |r, (own, _)| r.download(&pooled, own)),
+        graphs.record(DOWN, |r, (own, _)| r.download(&in_flight, own)),
         graphs.record(DOWN, |r, (_, own)| r.download(own, &mut host)),
         graphs.record(DOWN, |r, (own, _)| r.upload(own, &mut gpu)),
         graphs.record(DOWN, |r, (_, own)| r.upload(&[1, 2], own)),
@@ -123,7 +127,12 @@ fn a_ruined_capture_is_an_error_and_runs_nothing() {
             rig.device.synchronize().unwrap_err();
             r.download(gpu, host)
         });
-        refused(ruined, ErrorKind::Capturing, "ruined");
+        refused(ruined, ErrorKind::Capturing, "record it again");
+        let simulated = Rig::simulated("");
+        let mut others = up_and_down(&simulated, &[1]);
+        simulated.sim().set("fail=cuMemcpyDtoHAsync:901");
+        let ruined = others.record(DOWN, |r, (host, gpu)| r.download(gpu, host));
+        refused(ruined, ErrorKind::Capturing, "record it again");
         rig.device.synchronize().unwrap();
         assert_eq!(graphs.buffers().0, [0]);
     });
