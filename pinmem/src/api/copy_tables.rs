@@ -7,6 +7,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
 use std::ptr::{self, NonNull};
+use std::time::{Duration, Instant};
 
 use cuda_sys::driver::{CUevent, CUevent_flags};
 
@@ -26,6 +27,9 @@ pub(crate) const TABLE_ROWS: usize = 1 << 15;
 /// this size gained none and made short requests wait half as long again.
 pub(crate) const BOUNCE_BYTES: usize = 8 << 20;
 
+/// A full GPU is likely to stay full, so not every batch asks again. The figure is a choice.
+const RETRY_AFTER: Duration = Duration::from_secs(10);
+
 /// A stream that has this many tables in use waits for its oldest, as CUDA has a stream wait whose
 /// queue is full. The figure is a choice: it is 12 MiB, for at least a quarter of a million rows.
 const MOST_TABLES_PER_STREAM: usize = 16;
@@ -41,6 +45,8 @@ pub(super) struct Table {
     host: Option<NonNull<Row>>,
     device: u64,
     bounce: u64,
+    /// When the GPU last had no room for a bounce buffer.
+    refused: Option<Instant>,
     /// The number of the stream that used it last, and how many rows that has written.
     stream: u64,
     rows: usize,
@@ -89,10 +95,16 @@ impl Tables {
     pub fn bounce_for(&self, current: &Current<'_>, table: &mut Table) -> Result<Option<u64>> {
         if table.bounce == 0 {
             // A stream's launches run in turn, so one buffer serves all its tables.
-            let earlier = |it: &&mut Table| it.stream == table.stream && it.bounce != 0;
-            let taken =
-                (lock(&self.0).iter_mut().find(earlier)).map(|it| mem::take(&mut it.bounce));
-            table.bounce = taken.map_or_else(|| alloc_if_room(current, BOUNCE_BYTES), Ok)?;
+            for other in lock(&self.0).iter_mut().filter(|it| it.bounce != 0) {
+                if other.stream == table.stream || other.is_free(current)? {
+                    table.bounce = mem::take(&mut other.bounce);
+                    break;
+                }
+            }
+        }
+        if table.bounce == 0 && table.refused.is_none_or(|at| at.elapsed() > RETRY_AFTER) {
+            table.bounce = alloc_if_room(current, BOUNCE_BYTES)?;
+            table.refused = (table.bounce == 0).then(Instant::now);
         }
         Ok(Some(table.bounce).filter(|&bounce| bounce != 0))
     }

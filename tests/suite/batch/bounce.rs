@@ -113,3 +113,34 @@ fn a_stalled_streams_bounce_buffer_is_not_given_to_another() {
             .eq(data.chunks(PIECE))
     );
 }
+
+#[test]
+fn one_bounce_buffer_serves_streams_that_take_turns_and_a_full_gpu_is_asked_once() {
+    for (fault, streams) in [("", 6), ("fail=cuMemAlloc:2", 1)] {
+        let rig = Rig::simulated("");
+        let (host, mut gpu) = (rig.host::<u8>(16 * PIECE), rig.gpu::<u8>(16 * PIECE));
+        // Each of these leaves a free table.
+        let start = |_| {
+            let to = Pieces::blocks([rig.gpu::<u8>(8)], 1, (0..8).rev());
+            (rig.new_stream(), rig.host::<u8>(8), to)
+        };
+        let (ends, hold) = (
+            Vec::from_iter((0..streams).map(start)),
+            rig.sim().hold_all(),
+        );
+        let running = Vec::from_iter(
+            ends.into_iter()
+                .map(|(stream, from, to)| stream.upload(from, to)),
+        );
+        drop(hold);
+        drop(running);
+        rig.sim().set(fault);
+        let before = rig.sim().calls("cuMemAlloc");
+        for _ in 0..3 {
+            rig.new_stream()
+                .upload_blocking(&host, backwards(&mut gpu))
+                .unwrap();
+        }
+        assert_eq!(rig.sim().calls("cuMemAlloc") - before, 1);
+    }
+}
