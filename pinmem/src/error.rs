@@ -62,7 +62,8 @@ pub enum ErrorKind {
     Other,
     /// A checkpoint is truncated or inconsistent.
     InvalidData,
-    /// The observer given to [`watch_pinning`](crate::watch_pinning) cancelled the pinning.
+    /// The observer given to [`watch_pinning`](crate::watch_pinning) cancelled the pinning, or a stager's
+    /// flag a transfer.
     Cancelled,
 }
 

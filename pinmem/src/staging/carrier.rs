@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{ptr, slice};
 
 use super::copy::Stores;
@@ -12,7 +13,7 @@ use super::rows;
 use super::tuning::{ChunkLayout, suits_a_batch};
 use crate::api::{Direction, RawEvent, RawStream};
 use crate::batch::Router;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::{Home, Span};
 use crate::transfer::endpoint::sealed::Submission;
 
@@ -23,6 +24,7 @@ pub(super) struct Carrier<'a> {
     pub layout: ChunkLayout,
     /// Told of each number of bytes that arrives.
     pub count: &'a (dyn Fn(usize) + Sync),
+    pub cancelled: &'a AtomicBool,
 }
 
 /// Does a plan's work that needs no ring, and waits for any on its ends that the CPU must not overtake.
@@ -171,6 +173,13 @@ impl Carry for Carrier<'_> {
     }
 
     unsafe fn enqueue(&self, positions: Range<usize>, chunk: u64) -> Result<Self::Event> {
+        // Every payload comes this way, even one that the GPU has no part in.
+        if self.cancelled.load(Relaxed) {
+            return Err(Error::new(
+                ErrorKind::Cancelled,
+                "the transfer was cancelled",
+            ));
+        }
         if self.routes.at_rest {
             return Ok(None);
         }

@@ -1,6 +1,8 @@
 //! Sizing a stager.
 
 use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use super::progress::{Observer, Progress};
 use super::ring::Ring;
@@ -33,6 +35,7 @@ pub struct StagerOptions {
     max_bytes: Option<usize>,
     alloc: AllocOptions,
     observer: Option<Observer>,
+    cancelled: Arc<AtomicBool>,
 }
 
 impl StagerOptions {
@@ -82,6 +85,29 @@ impl StagerOptions {
         self
     }
 
+    /// Has staged transfers stop soon, with [`Cancelled`](crate::ErrorKind::Cancelled), for as long as
+    /// `flag` is set. Nothing is then in flight, and a save leaves the earlier checkpoint. A copy that
+    /// needs no staging still runs.
+    ///
+    /// ```
+    /// # cuda_sim::restart_on_simulator();
+    /// # use pinmem::*;
+    /// # let device = Device::new(0)?;
+    /// # let stream = Stream::new(&device)?;
+    /// use std::sync::{Arc, atomic::{AtomicBool, Ordering}};
+    ///
+    /// let stop = Arc::new(AtomicBool::new(false));
+    /// let mut stager = StagerOptions::new().cancel_on(stop.clone()).build(&device)?;
+    /// stop.store(true, Ordering::Relaxed); // as a handler of Ctrl-C would, on any thread
+    /// let outcome = stager.upload(&stream, &vec![0u8; 8 << 20], DeviceBuffer::zeroed(&device, 8 << 20)?);
+    /// assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Cancelled);
+    /// # Ok::<(), pinmem::Error>(())
+    /// ```
+    pub fn cancel_on(mut self, flag: Arc<AtomicBool>) -> Self {
+        self.cancelled = flag;
+        self
+    }
+
     /// Creates the stager. It pins nothing and starts no thread until a transfer needs them.
     ///
     /// # Errors
@@ -99,7 +125,11 @@ impl StagerOptions {
         self.alloc.check(device)?;
         let limits = Limits::new(self.threads, self.max_bytes);
         let (ring, observer) = (Ring::new(device, limits, self.alloc), self.observer);
-        Ok(Stager { ring, observer })
+        Ok(Stager {
+            ring,
+            observer,
+            cancelled: self.cancelled,
+        })
     }
 }
 

@@ -1,6 +1,8 @@
 //! The pinned memory and the threads that a stager keeps, and how the jobs of a plan share them.
 #![allow(unsafe_code)]
 
+use std::sync::atomic::AtomicBool;
+
 use super::carrier::Carrier;
 use super::io::Failure;
 use super::job::{Handler, Job};
@@ -107,6 +109,7 @@ pub(super) struct Jobs<'a> {
     pub routes: &'a Routes<'a>,
     /// Told of each number of bytes that arrives.
     pub count: &'a (dyn Fn(usize) + Sync),
+    pub cancelled: &'a AtomicBool,
     /// The earliest entry that has failed, and its error.
     pub failure: Mutex<Option<(usize, Error)>>,
 }
@@ -170,6 +173,7 @@ impl Jobs<'_> {
             route,
             layout,
             count: self.count,
+            cancelled: self.cancelled,
         };
         let upload = route.direction == Direction::Upload;
         // SAFETY: the caller of `Ring::run` holds the ends, and the job ends in this function.

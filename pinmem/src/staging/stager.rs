@@ -3,6 +3,8 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::{fmt, mem};
 
 use super::carrier::prepare;
@@ -66,6 +68,7 @@ const UNNAMED: Name<'_> = &|error, _| error;
 pub struct Stager {
     pub(super) ring: Ring,
     pub(super) observer: Option<Observer>,
+    pub(super) cancelled: Arc<AtomicBool>,
 }
 
 impl Stager {
@@ -75,6 +78,7 @@ impl Stager {
         Self {
             ring,
             observer: None,
+            cancelled: Arc::default(),
         }
     }
 
@@ -385,6 +389,7 @@ impl Stager {
             stream,
             routes,
             count,
+            cancelled: &self.cancelled,
             failure: Mutex::new(None),
         };
         // SAFETY: the plan holds the ends until this function returns.

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use libc::c_long;
-use pinmem::ErrorKind;
-use pinmem::safetensors::Checkpoint;
+use pinmem::safetensors::{Checkpoint, Dtype, Saver};
+use pinmem::{ErrorKind, Stager, StagerOptions};
 
-use super::{INDEX, Model, RENAMES, SINGLE, Store, model, on_host, usual_names};
+use super::{INDEX, Model, RENAMES, SINGLE, Store, files_in, model, on_host, usual_names};
 use crate::faults::intercept::{self, Answer, intercepting};
 use crate::support::{Rig, refused};
 
@@ -309,4 +311,45 @@ fn another_user_can_take_the_lock_that_a_killed_save_left() {
         .save_answering(&[libc::SYS_openat], only_reading, None)
         .unwrap();
     assert_eq!(store.names(), [SINGLE]);
+}
+
+#[test]
+fn a_cancelled_save_or_load_stops_early_and_leaves_the_earlier_checkpoint() {
+    let (rig, folder) = (Rig::new(), tempfile::tempdir().unwrap());
+    let (flag, moved) = (
+        Arc::new(AtomicBool::new(false)),
+        Arc::new(AtomicUsize::new(0)),
+    );
+    let (stop, done) = (flag.clone(), moved.clone());
+    let options = StagerOptions::new()
+        .max_bytes(64 << 10)
+        .cancel_on(flag.clone());
+    let options = options.on_progress(move |progress| {
+        done.store(progress.done, SeqCst);
+        stop.store(true, SeqCst);
+    });
+    let (stager, path) = (
+        &mut options.build(&rig.device).unwrap(),
+        folder.path().join(SINGLE),
+    );
+    let (gpu, mut saver) = (rig.gpu::<u8>(4 << 20), Saver::new());
+    saver.tensor("a", Dtype::U8, &[gpu.len()], &gpu);
+    saver
+        .save(&mut Stager::new(&rig.device), &rig.stream, &path)
+        .unwrap();
+    let before = files_in(folder.path());
+    saver.metadata([("run", "2")]);
+    for saves in [true, false] {
+        flag.store(false, SeqCst);
+        let outcome = match saves {
+            true => saver.save(stager, &rig.stream, &path),
+            false => Checkpoint::open(&path)
+                .unwrap()
+                .load(stager, &rig.stream)
+                .map(drop),
+        };
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Cancelled);
+        assert!(moved.load(SeqCst) < 1 << 20 && rig.stream.is_done().unwrap());
+    }
+    assert!(files_in(folder.path()) == before);
 }
