@@ -1,7 +1,10 @@
 //! Driver API: streams, events and graphs.
 
 use super::Ptr;
-use crate::{model::Handle, status::*};
+use crate::{
+    model::{Handle, UserObject},
+    status::*,
+};
 
 type HostFunction = unsafe extern "C" fn(usize);
 
@@ -44,6 +47,26 @@ exports! {
 
     Init cuStreamIsCapturing(c, stream: Handle, status: Ptr<u32>) {
         status.set(c.capture_status(stream)?)
+    }
+    Init cuStreamGetCaptureInfo_v2(
+        c, stream: Handle, status: Ptr<u32>, id: usize, graph: Ptr<Handle>, nodes: usize, count: usize
+    ) {
+        require([id, nodes, count] == [0; 3], NOT_SUPPORTED)?;
+        let (found, stream) = (c.capture_status(stream)?, c.stream(stream)?);
+        status.set(found)?;
+        graph.set(c.streams[&stream].capture.filter(|_| found == 1).map_or(0, |it| it.graph))
+    }
+    Init cuUserObjectCreate(
+        c, out: Ptr<Handle>, data: usize, destroy: Option<HostFunction>, count: u32, _flags: u32
+    ) {
+        require(count == 1, NOT_SUPPORTED)?;
+        let (destroy, handle) = (destroy.ok_or(INVALID_VALUE)?, c.new_handle());
+        c.user_objects.insert(handle, UserObject(destroy, data));
+        out.set(handle)
+    }
+    Init cuGraphRetainUserObject(c, graph: Handle, object: Handle, count: u32, moves: u32) {
+        require((count, moves) == (1, 1), NOT_SUPPORTED)?;
+        c.give_to_graph(graph, object)
     }
     Init cuStreamBeginCapture_v2(c, stream: Handle, mode: u32) { c.begin_capture(stream, mode) }
     Init cuStreamEndCapture(c, stream: Handle, graph: Ptr<Handle>) {

@@ -15,6 +15,8 @@ pub struct Capture {
     mode: u32,
     thread: u64,
     ruined: bool,
+    /// The graph that the work goes into.
+    pub graph: Handle,
 }
 
 impl Machine {
@@ -96,11 +98,14 @@ impl Machine {
         require(mode <= RELAXED, INVALID_VALUE)?;
         require(stream.role != Role::Legacy, CAPTURE_UNSUPPORTED)?;
         require(stream.capture.is_none(), ILLEGAL_STATE)?;
-        stream.capture = Some(Capture {
+        let context = stream.context;
+        let capture = Capture {
             mode,
             thread: thread_id(),
             ruined: false,
-        });
+            graph: self.add_graph(context),
+        };
+        (self.streams.entry(handle)).and_modify(|it| it.capture = Some(capture));
         Ok(())
     }
 
@@ -108,13 +113,12 @@ impl Machine {
         let handle = self.stream(handle)?;
         let stream = self.streams.get_mut(&handle).ok_or(INVALID_HANDLE)?;
         let capture = stream.capture.take().ok_or(ILLEGAL_STATE)?;
-        let (context, steps) = (stream.context, std::mem::take(&mut stream.captured));
-        require(
-            capture.mode == RELAXED || capture.thread == thread_id(),
-            CAPTURE_WRONG_THREAD,
-        )?;
-        require(!capture.ruined, CAPTURE_INVALIDATED)?;
-        Ok(self.add_graph(context, steps, false))
+        let is_own = capture.mode == RELAXED || capture.thread == thread_id();
+        if !is_own || capture.ruined {
+            self.graphs.remove(&capture.graph);
+        }
+        require(is_own, CAPTURE_WRONG_THREAD)?;
+        require(!capture.ruined, CAPTURE_INVALIDATED).map(|()| capture.graph)
     }
 
     pub fn exchange_capture_mode(&mut self, mode: u32) -> Status<u32> {

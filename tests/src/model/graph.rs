@@ -1,13 +1,27 @@
 //! Graphs: the work of a capture, which each launch queues again.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use super::{Handle, Machine, Work};
 use crate::{report::ViolationKind, status::*};
 
+#[derive(Default)]
 pub struct Graph {
     pub context: Handle,
     steps: Vec<Step>,
     is_executable: bool,
+    objects: Vec<Arc<UserObject>>,
+}
+
+/// A destructor and its argument, called once no graph has it.
+pub struct UserObject(pub unsafe extern "C" fn(usize), pub usize);
+
+impl Drop for UserObject {
+    fn drop(&mut self) {
+        // SAFETY: the caller asked for exactly this call.
+        unsafe { self.0(self.1) }
+    }
 }
 
 pub struct Step {
@@ -51,25 +65,30 @@ impl Machine {
             .values()
             .filter(|it| work.touches(it.range()));
         let regions = used.map(|region| (region.start, region.id)).collect();
-        (self.streams.entry(stream)).and_modify(|it| it.captured.push(Step { work, regions }));
+        let capture = self.streams[&stream].capture;
+        if let Some(graph) = capture.and_then(|it| self.graphs.get_mut(&it.graph)) {
+            graph.steps.push(Step { work, regions });
+        }
     }
 
-    pub(super) fn add_graph(
-        &mut self,
-        context: Handle,
-        steps: Vec<Step>,
-        is_executable: bool,
-    ) -> Handle {
+    pub(super) fn add_graph(&mut self, context: Handle) -> Handle {
         let handle = self.new_handle();
         self.graphs.insert(
             handle,
             Graph {
                 context,
-                steps,
-                is_executable,
+                ..Graph::default()
             },
         );
         handle
+    }
+
+    /// Moves the caller's one reference to the object into the graph.
+    pub fn give_to_graph(&mut self, graph: Handle, object: Handle) -> Status {
+        let graph = self.graphs.get_mut(&graph).ok_or(INVALID_VALUE)?;
+        let object = self.user_objects.remove(&object).ok_or(INVALID_VALUE)?;
+        graph.objects.push(Arc::new(object));
+        Ok(())
     }
 
     fn graph(&mut self, handle: Handle, is_executable: bool) -> Status<&Graph> {
@@ -91,7 +110,17 @@ impl Machine {
 
     pub fn instantiate(&mut self, handle: Handle) -> Status<Handle> {
         let (context, steps) = (self.current()?, self.steps_of(handle, false)?);
-        Ok(self.add_graph(context, steps, true))
+        let (objects, executable) = (self.graphs[&handle].objects.clone(), self.new_handle());
+        self.graphs.insert(
+            executable,
+            Graph {
+                context,
+                steps,
+                is_executable: true,
+                objects,
+            },
+        );
+        Ok(executable)
     }
 
     /// Launches that are under way go on.

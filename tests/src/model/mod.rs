@@ -26,6 +26,7 @@ use std::{
 };
 
 pub use copy::{Mode, Side};
+pub use graph::UserObject;
 pub use memory::Kind;
 pub use pointer::Attributes;
 pub use queue::StreamPosition;
@@ -66,6 +67,8 @@ pub struct Machine {
     /// Each with its module.
     pub functions: BTreeMap<Handle, (Handle, Arc<Kernel>)>,
     graphs: BTreeMap<Handle, graph::Graph>,
+    /// Those that no graph has yet.
+    pub user_objects: BTreeMap<Handle, UserObject>,
     pools: BTreeMap<Handle, pool::Pool>,
     /// Held streams, once for each hold; `None` holds them all.
     holds: Vec<Option<Handle>>,

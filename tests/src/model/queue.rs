@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Instant};
 
-use super::{Handle, Machine, Work, capture::Capture, graph::Step, memory::Region};
+use super::{Handle, Machine, Work, capture::Capture, memory::Region};
 use crate::status::*;
 
 /// A stream's oldest work starts unasked once this much is queued behind it.
@@ -39,7 +39,6 @@ pub struct Stream {
     pub blocking: bool,
     pub priority: i32,
     pub capture: Option<Capture>,
-    pub captured: Vec<Step>,
     pub polls: u32,
     pub ops: VecDeque<Operation>,
     done: u64,
@@ -56,7 +55,6 @@ impl Stream {
             blocking,
             priority: 0,
             capture: None,
-            captured: Vec::new(),
             polls: 0,
             ops,
             done: 0,

@@ -53,6 +53,9 @@ impl Machine {
     pub fn destroy_stream(&mut self, handle: Handle) -> Status {
         require(handle > 2, INVALID_HANDLE)?;
         self.stream(handle)?;
+        if let Some(capture) = self.streams[&handle].capture {
+            self.graphs.remove(&capture.graph);
+        }
         if let Some(mut stream) = self.streams.remove(&handle).filter(|s| !s.ops.is_empty()) {
             (stream.role, stream.capture) = (Role::Destroyed, None);
             self.streams.insert(handle, stream);
