@@ -68,3 +68,21 @@ need_semver_checks() {
         --config 'profile.dev.package."*".opt-level=0' --config profile.dev.debug=false \
         --config 'profile.dev.package."*".debug-assertions=false' cargo-semver-checks@0.51.0
 }
+
+# Has rustc link against glibc 2.17, so that what it builds runs on any later one.
+need_old_glibc() {
+    local root
+    root=$tools/sysroot/$(uname -m)-conda-linux-gnu/sysroot
+    [ -d "$root" ] || conda_install sysroot "sysroot_linux-$(uname -m | sed s/x86_//)=2.17"
+    export RUSTFLAGS="-Clink-arg=--sysroot=$root -Clink-arg=-B$root/usr/lib64 -L$root/usr/lib64 -L$root/lib64"
+    # This machine's libgcc_s needs a newer glibc, but a program uses that of the machine it runs on.
+    RUSTFLAGS+=" -Clink-arg=-Wl,--allow-shlib-undefined"
+}
+
+# PyPI's PyTorch for Linux brings gigabytes of CUDA's libraries, and conda-forge has one without.
+need_pytorch() {
+    [ ! -x "$tools/pytorch/bin/pytest" ] || return 0
+    conda_install pytorch python=3.12 'pytorch-cpu=2.*' 'libblas=*=*openblas' pip
+    "$tools/pytorch/bin/pip" install --quiet --root-user-action=ignore 'mypy==1.18.*' 'numpy==2.*' \
+        'safetensors==0.8.*' 'transformers==5.*' 'tqdm==4.*' 'pytest==8.*'
+}

@@ -21,7 +21,7 @@ jobs:
       fail-fast: false
       matrix:
         # `.ci/run lint` checks that these are all of its steps.
-        step: [lint, layers, api, fuzz, model, targets, sanitize, bindings, package, checkpoints, candle, outside, unmodified, test]
+        step: [lint, layers, api, fuzz, model, targets, sanitize, bindings, package, checkpoints, candle, outside, unmodified, python, test]
     steps:
       - uses: actions/checkout@v5
         with:

@@ -1,0 +1,266 @@
+import json
+import logging
+import os
+import weakref
+
+import pytest
+import safetensors.torch
+import torch
+from raw import ON_GPU, python
+from tqdm import tqdm
+
+import pinmem
+from pinmem.torch import load_file, save_async, save_file
+from pinmem.torch._files import TO_FORMAT
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def bits(tensor):
+    flat = (
+        tensor.detach().reshape(-1) if tensor.itemsize > 1 else tensor.view(torch.uint8).reshape(-1)
+    )
+    return tensor.dtype, tensor.shape, flat.contiguous().view(torch.uint8).cpu().tolist()
+
+
+def assert_same(found, expected):
+    assert {k: bits(v) for k, v in found.items()} == {k: bits(v) for k, v in expected.items()}
+
+
+def every_kind(device):
+    torch.manual_seed(0)
+    tensors = {
+        str(dtype): torch.randint(2, (3, 2 * dtype.itemsize), dtype=torch.uint8)
+        .to(device)
+        .view(dtype)
+        for dtype in TO_FORMAT
+    }
+    shapes = {"scalar": (), "empty": (0, 3), 'large "é"': (300, 301)}
+    return tensors | {name: torch.randn(shape, device=device) for name, shape in shapes.items()}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.safetensors"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_library_reads_the_others_file(path, device):
+    tensors = every_kind(device)
+    save_file(tensors, path, {"run": "7"})
+    assert_same(safetensors.torch.load_file(path), tensors)
+    with safetensors.safe_open(path, "pt") as file:
+        assert file.metadata() == {"run": "7", "format": "pt"}
+    safetensors.torch.save_file(tensors, path)
+    loaded = load_file(str(path), device)
+    assert_same(loaded, tensors)
+    assert {it.device.type for it in loaded.values()} == {device}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_views_parameters_and_tied_weights_are_saved_by_their_values(path, device):
+    weight = torch.nn.Parameter(torch.randn(4, 6, device=device))
+    values = torch.randn(3, dtype=torch.complex64, device=device)
+    tensors = {
+        "a": weight,
+        "tied": weight,
+        "t": weight.T,
+        "conj": values.conj(),
+        "host": torch.ones(2),
+    }
+    save_file(tensors, path)
+    assert_same(load_file(path), tensors | {"conj": values.conj().resolve_conj()})
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_shards_folders_names_slices_and_existing_tensors(tmp_path, device):
+    tensors = {name: torch.randn(6, 8, 5).bfloat16() for name in "abcd"}
+    save_file(tensors, tmp_path / "model.safetensors.index.json", shards=3)
+    assert len(list(tmp_path.glob("*-of-00003.safetensors"))) == 3
+    slices = {"a": slice(-2, None), "b": (slice(None), slice(2, 99)), "c": [slice(4, 1)]}
+    expected = {"a": tensors["a"][-2:], "b": tensors["b"][:, 2:], "c": tensors["c"][4:1]}
+    assert_same(load_file(tmp_path, device, names="a b c".split(), slices=slices), expected)
+
+    own = torch.nn.Parameter(torch.zeros(6, 8, 5, dtype=torch.bfloat16, device=device))
+    into = {"d": own, "tied to d": own.detach(), "a": torch.zeros(2, 8, 5, dtype=torch.bfloat16)}
+    loaded = load_file(tmp_path, into=into, slices={"a": slices["a"]})
+    assert loaded["d"] is own
+    assert_same(loaded, {"d": tensors["d"], "tied to d": tensors["d"], "a": expected["a"]})
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_loaded_tensors_are_freed_one_by_one(path, device):
+    def held():
+        if device == "cuda":
+            return torch.cuda.memory_allocated()
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+    save_file({name: torch.ones(8 << 20) for name in "abc"}, path, sync=False)
+    loaded = load_file(path, device)
+    before = held()
+    del loaded["b"]
+    assert before - held() > 30 << 20
+    assert all(it.min() == 1 for it in loaded.values())
+
+
+@pytest.mark.parametrize(
+    "options, words",
+    [
+        ({"names": ["b"]}, "no tensor 'b'"),
+        ({"slices": {"b": slice(1)}}, "no tensor 'b'"),
+        ({"into": {"b": torch.zeros(1)}}, "no tensor 'b'"),
+        ({"into": {"a": torch.zeros(3, 2)}}, r"\[2, 3\] in the file"),
+        ({"into": {"a": torch.zeros(2, 3).int()}}, "int32"),
+        ({"into": {"a": torch.zeros(3, 2).T}}, "not contiguous"),
+        ({"into": {"a": torch.zeros(2, 3, device="meta")}}, "tensor 'a' cannot be used"),
+        ({"slices": {"a": slice(0, 2, 2)}}, "no steps"),
+        ({"slices": {"a": [slice(None)] * 3}}, "up to 2"),
+        ({"device": "meta"}, "not to meta"),
+    ],
+)
+def test_a_bad_load_says_why(path, options, words):
+    save_file({"a": torch.ones(2, 3)}, path)
+    with pytest.raises(ValueError, match=words):
+        load_file(path, **options)
+
+
+def test_bad_files_and_bad_saves_raise_ordinary_exceptions(path):
+    with pytest.raises(FileNotFoundError, match="model.safetensors"):
+        load_file(path)
+    for save in (save_file, save_async):
+        with pytest.raises(FileNotFoundError):
+            save({}, path / "below")
+        for tensors in (
+            {"a": 1},
+            {"a": torch.ones(1).cdouble()},
+            {"a": torch.eye(2).to_sparse()},
+            [],
+        ):
+            with pytest.raises(ValueError):
+                save(tensors, path)
+        with pytest.raises(ValueError, match="strings"):
+            save({}, path, {"step": 1})
+        with pytest.raises(ValueError, match="shards=N"):
+            save({}, path, shards=2)
+    save_file({"a": torch.ones(9)}, path)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ValueError, match="model.safetensors"):
+        load_file(path)
+
+
+def test_progress_adds_up_to_the_tensors_bytes(tmp_path):
+    tensors = {str(it): torch.ones(1000 + it) for it in range(70)}
+    with tqdm(disable=False, file=open(os.devnull, "w")) as bar:
+        save_file(tensors, tmp_path / "m.safetensors.index.json", shards=40, progress=bar.update)
+        load_file(tmp_path / "m.safetensors.index.json", progress=bar.update)
+        assert bar.n == 2 * sum(it.nbytes for it in tensors.values())
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("work", ["save", "load"])
+def test_ctrl_c_ends_the_work_early_and_the_next_call_works(path, work):
+    # The file is sparse and the tensor untouched, so only what is moved takes room.
+    size = 8 << 30
+    header = json.dumps({"a": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.seek(size - 1, os.SEEK_CUR)
+        file.write(b"\1")
+    ended = python(
+        """
+        import os, signal, sys, torch, pinmem.torch as files
+        work, path, size = sys.argv[1:]
+        tensors = {"a": torch.empty(int(size), dtype=torch.uint8)}
+        last_byte = lambda: int(files.load_file(path, slices={"a": slice(-1, None)})["a"])
+        last_byte()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        try:
+            files.save_file(tensors, path) if work == "save" else files.load_file(path, into=tensors)
+        except KeyboardInterrupt:
+            print(int(tensors["a"][-1]), last_byte(), os.listdir(os.path.dirname(path)))
+    """,
+        work,
+        path,
+        size,
+    )
+    assert (ended.returncode, ended.stdout) == (0, "0 1 ['model.safetensors']\n"), ended
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_save_async_saves_what_the_tensors_were_and_lets_go_of_them(tmp_path, device):
+    weight, futures = torch.zeros(64 << 20 if ON_GPU else 1000, device=device), []
+    for step in range(3):
+        futures.append(
+            save_async({"w": weight, "step": torch.tensor(step)}, tmp_path / f"{step}", sync=False)
+        )
+        weight += 1
+    alive = weakref.ref(weight.untyped_storage())
+    del weight
+    for step, future in enumerate(futures):
+        assert future.result() is None
+        loaded = load_file(tmp_path / f"{step}")
+        assert loaded["step"] == step and (loaded["w"] == step).all()
+    assert alive() is None
+    pinmem.free_caches()
+
+
+@pytest.mark.gpu
+def test_save_async_on_a_side_stream_follows_the_current_one(path):
+    weight, side = torch.zeros(64 << 20, device="cuda"), torch.cuda.Stream()
+    save_async({"w": weight}, path, sync=False).result()
+    torch.cuda._sleep(400_000_000)
+    weight += 1
+    saving = save_async({"w": weight}, path, sync=False, stream=side)
+    torch.cuda.current_stream().wait_stream(side)
+    weight += 1
+    saving.result()
+    assert (load_file(path)["w"] == 1).all()
+
+
+def test_a_failed_save_async_is_logged_and_the_next_works(path, caplog):
+    path.mkdir()
+    with caplog.at_level(logging.ERROR), pytest.raises((OSError, ValueError)):
+        save_async({"a": torch.ones(1)}, path).result()
+    assert "model.safetensors" in caplog.text
+    path.rmdir()
+    save_async({"a": torch.ones(1)}, path).result()
+
+
+def test_python_waits_for_save_async_at_exit_even_after_a_change_of_folder(path):
+    ended = python(
+        """
+        import atexit, os, sys, torch, pinmem.torch
+        os.chdir(sys.argv[1])
+        pinmem.torch.save_async({"a": torch.ones(8 << 20)}, "model.safetensors")
+        atexit.register(pinmem.torch.save_async, {"a": torch.ones(1)}, sys.argv[1] + "/last")
+        os.chdir("/")
+    """,
+        path.parent,
+    )
+    assert (ended.returncode, ended.stderr) == (0, "")
+    assert load_file(path)["a"].min() == load_file(path.with_name("last"))["a"] == 1
+
+
+@pytest.mark.simulator
+def test_transformers_and_pinmem_read_each_others_copy_of_a_public_model(tmp_path):
+    from huggingface_hub import hf_hub_download
+    from transformers import AutoModel
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    theirs = AutoModel.from_pretrained(name)
+    published = load_file(hf_hub_download(name, "model.safetensors"))
+    assert all(torch.equal(published[key], it) for key, it in theirs.state_dict().items())
+
+    theirs.config.save_pretrained(tmp_path)
+    save_file(theirs.state_dict(), tmp_path / "model.safetensors.index.json", shards=3)
+    assert (
+        len(json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]) > 99
+    )
+    ours = AutoModel.from_config(theirs.config).eval()
+    theirs.save_pretrained(tmp_path / "theirs", max_shard_size="50MB")
+    load_file(tmp_path / "theirs", into=ours.state_dict())
+    tokens = torch.arange(100, 120)[None]
+    for model in (ours, AutoModel.from_pretrained(tmp_path)):
+        assert torch.equal(model(tokens).last_hidden_state, theirs(tokens).last_hidden_state)
