@@ -47,9 +47,9 @@ impl Array {
                 &"has no memory of its own; pass the plain tensor that it wraps",
             ));
         }
-        if bytes > 0 && !tensor.is_compact().unwrap_or(false) {
+        if bytes > 0 && !is_contiguous(tensor.shape(), tensor.strides()) {
             return Err(refuse(
-                &"is not contiguous; make it so, or pass a contiguous part of it",
+                &"is not contiguous; use a contiguous array in its place",
             ));
         }
         Ok(Self {
@@ -89,6 +89,17 @@ impl Array {
         // SAFETY: as above. The work goes to the stream that the Python half has chosen for it.
         Ok(unsafe { ForeignDevice::new(device, self.address, self.bytes, ()) }?)
     }
+}
+
+/// A dimension of one element can have any stride, as it has after `a[None]`.
+fn is_contiguous(shape: &[i64], strides: Option<&[i64]>) -> bool {
+    let mut next = 1;
+    let mut dimensions = shape.iter().zip(strides.unwrap_or_default()).rev();
+    dimensions.all(|(&len, &stride)| {
+        let fits = len == 1 || stride == next;
+        next = next.saturating_mul(len);
+        fits
+    })
 }
 
 /// The one GPU that any of `arrays` are on.

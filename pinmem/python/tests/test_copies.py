@@ -165,3 +165,10 @@ def test_bad_blocks_are_refused(shape, written, read, words):
     with pytest.raises(ValueError, match=words):
         pinmem.copy_blocks(host, written, OnGpu(numpy.ones((4, 2))), read)
     assert not host.any()
+
+
+def test_a_dimension_of_one_element_can_have_any_stride():
+    for source in (numpy.arange(3)[None], numpy.arange(8).reshape(2, 4)[:1, :3]):
+        gpu = OnGpu(source * 0)
+        pinmem.copy(gpu, source)
+        assert gpu.get().tolist() == [[0, 1, 2]]
