@@ -18,6 +18,6 @@ def free_caches() -> None:
 
     That is the snapshot of the last `save_async`, and 32 MiB for staging on each GPU.
     """
-    with _background.snapshot() as snapshot:
-        snapshot.clear()
+    _background.wait_for_saves()
+    _background.spare_snapshots.clear()
     _native.free_stagers()

@@ -36,9 +36,13 @@ class Exporter:
         self._cupy_array = getattr(sys.modules.get("cupy"), "ndarray", ())
 
     @property
-    def stream(self) -> int:
-        """The handle, once the arrays have been exported."""
-        return self._stream or _streams.DEFAULT
+    def stream(self) -> tuple[int, int | None]:
+        """The handle, once the arrays have been exported, and its GPU if they do not tell that."""
+        if self._stream is None and self._torch and self._torch.cuda.is_initialized():
+            # All are on the host, where PyTorch's current stream may have work on pinned ones.
+            gpu = self._torch.cuda.current_device()
+            return _streams.current("torch", gpu), gpu
+        return self._stream or _streams.DEFAULT, None
 
     def all(self, argument: str, arrays: Any) -> list[object]:
         """The capsules of one array or of many."""

@@ -28,7 +28,7 @@ def copy(
     """
     exporter = Exporter(stream)
     capsules = exporter.all("destinations", destinations), exporter.all("sources", sources)
-    return _finish(_native.copy(*capsules, exporter.stream), non_blocking)
+    return _background.finish_copy(_native.copy(*capsules, exporter.stream), non_blocking)
 
 
 def copy_blocks(
@@ -59,7 +59,7 @@ def copy_blocks(
         _numbers("source_blocks", source_blocks),
         exporter.stream,
     )
-    return _finish(running, non_blocking)
+    return _background.finish_copy(running, non_blocking)
 
 
 def _numbers(argument: str, numbers: Any) -> object:
@@ -72,12 +72,3 @@ def _numbers(argument: str, numbers: Any) -> object:
     is_plain = getattr(numbers, "is_cpu", False) and numbers.is_contiguous()
     is_plain = is_plain or hasattr(numbers, "__array_interface__") and numbers.flags.carray
     return Exporter().one(numbers, argument) if is_plain and dtype == "int64" else numbers.tolist()
-
-
-def _finish(running: _native.Running, non_blocking: bool) -> Future[None]:
-    if non_blocking:
-        return _background.submit("a copy", running.wait)
-    running.wait()
-    done: Future[None] = Future()
-    done.set_result(None)
-    return done

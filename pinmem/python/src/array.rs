@@ -6,7 +6,7 @@ use std::ptr;
 use dlpark::DlpackFlags;
 use dlpark::ffi::{DLDataType, DLDeviceType};
 use dlpark::python::{ImportedDlpack, from_dlpack};
-use pinmem::{Device, ForeignDevice, ForeignHost};
+use pinmem::{Device, ForeignDevice, ForeignHost, Stream};
 use pyo3::prelude::*;
 
 use crate::errors::{Result, invalid};
@@ -74,6 +74,12 @@ impl Array {
         ptr::with_exposed_provenance_mut(self.address as usize)
     }
 
+    pub fn is_pinned(&self, device: &Device) -> Result<bool> {
+        let is_pinned =
+            |at| (device.pointer_info(self.start().wrapping_add(at))).map(|it| it.is_pinned());
+        Ok(self.gpu.is_none() && self.bytes > 0 && is_pinned(0)? && is_pinned(self.bytes - 1)?)
+    }
+
     /// # Safety
     /// It is host memory, and outlives all work on the result. If that writes it, it has passed
     /// [`check_writes`]. What other Python threads do with it meanwhile is the caller's affair, as
@@ -100,6 +106,17 @@ fn is_contiguous(shape: &[i64], strides: Option<&[i64]>) -> bool {
         next = next.saturating_mul(len);
         fits
     })
+}
+
+/// Waits for the stream if it may have work on any of `arrays`, which the CPU is about to use. Copies
+/// of pageable memory end before their calls do, so that is only if one is pinned.
+pub fn wait_for_pinned(arrays: &[Array], stream: &Stream) -> Result<()> {
+    for array in arrays {
+        if array.is_pinned(stream.device())? {
+            return Ok(stream.synchronize()?);
+        }
+    }
+    Ok(())
 }
 
 /// The one GPU that any of `arrays` are on.

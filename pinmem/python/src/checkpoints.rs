@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
@@ -11,10 +12,10 @@ use pyo3::prelude::*;
 use serde::Deserialize;
 use serde::de::value::{self, StrDeserializer};
 
-use crate::array::{Array, check_writes, gpu_of};
+use crate::array::{Array, check_writes, wait_for_pinned};
 use crate::copies::Running;
 use crate::errors::{Result, invalid};
-use crate::gpu::{Gpu, lock, refuse_in_child};
+use crate::gpu::{Gpu, StreamArg, lock, refuse_in_child};
 
 /// An open safetensors file, index or folder.
 #[pyclass(frozen)]
@@ -42,7 +43,7 @@ impl Checkpoint {
         &self,
         py: Python<'_>,
         wanted: Vec<Wanted<'_>>,
-        stream: usize,
+        stream: StreamArg,
         progress: Option<Py<PyAny>>,
     ) -> Result<()> {
         let (mut views, mut arrays) = (Vec::new(), Vec::new());
@@ -57,9 +58,9 @@ impl Checkpoint {
         }
         check_writes(&arrays, &[])?;
         py.detach(|| {
-            let gpu = Gpu::open(gpu_of(&arrays)?)?;
             // SAFETY: the Python half holds the stream.
-            let stream = unsafe { gpu.stream(stream) }?;
+            let (gpu, stream) = unsafe { Gpu::for_work(&arrays, stream) }?;
+            wait_for_pinned(&arrays, &stream)?;
             gpu.staged(progress.as_ref(), |stager| {
                 let mut loader = Loader::new();
                 for (view, array) in views.into_iter().zip(&arrays) {
@@ -145,13 +146,14 @@ fn write(
 }
 
 #[pyfunction]
-pub fn save(py: Python<'_>, given: Given<'_>, target: Target, stream: usize) -> Result<()> {
+pub fn save(py: Python<'_>, given: Given<'_>, target: Target, stream: StreamArg) -> Result<()> {
     let (contents, arrays) = Contents::new(given)?;
     py.detach(|| {
-        let gpu = Gpu::open(gpu_of(&arrays)?)?;
-        // SAFETY: the arrays outlive the save, and the Python half holds the stream.
-        let (saver, stream) =
-            unsafe { (contents.saver(&arrays, &gpu.device)?, gpu.stream(stream)?) };
+        // SAFETY: the Python half holds the stream.
+        let (gpu, stream) = unsafe { Gpu::for_work(&arrays, stream) }?;
+        wait_for_pinned(&arrays, &stream)?;
+        // SAFETY: the arrays outlive the save.
+        let saver = unsafe { contents.saver(&arrays, &gpu.device) }?;
         write(&gpu, &stream, &saver, &target)
     })
 }
@@ -169,13 +171,14 @@ impl Snapshot {
     }
 
     /// Starts the copy, in the order of the stream. Host memory has been copied when this returns.
-    fn take(&self, py: Python<'_>, given: Given<'_>, stream: usize) -> Result<Running> {
+    fn take(&self, py: Python<'_>, given: Given<'_>, stream: StreamArg) -> Result<Running> {
         let (contents, arrays) = Contents::new(given)?;
         Running::start(py, arrays, |running, arrays| {
-            let gpu = Gpu::open(gpu_of(arrays)?)?;
-            // SAFETY: `running` holds the arrays, and the Python half the stream.
-            let (saver, stream) =
-                unsafe { (contents.saver(arrays, &gpu.device)?, gpu.stream(stream)?) };
+            // SAFETY: the Python half holds the stream.
+            let (gpu, stream) = unsafe { Gpu::for_work(arrays, stream) }?;
+            wait_for_pinned(arrays, &stream)?;
+            // SAFETY: `running` holds the arrays.
+            let saver = unsafe { contents.saver(arrays, &gpu.device) }?;
             let (snapshot, taken_on) = &mut *lock(&self.0);
             running.add(snapshot.take(taken_on.insert(stream), saver)?);
             Ok(())
@@ -194,11 +197,12 @@ impl Snapshot {
             write(&gpu, stream, &snapshot.saver()?, &target)
         })
     }
+}
 
-    /// Frees the memory.
-    fn clear(&self, py: Python<'_>) -> Result<()> {
-        refuse_in_child()?;
-        py.detach(|| *lock(&self.0) = Default::default());
-        Ok(())
+impl Drop for Snapshot {
+    fn drop(&mut self) {
+        // Unpinning waits for the GPU.
+        let snapshot = mem::take(&mut self.0);
+        Python::try_attach(|py| py.detach(|| drop(snapshot)));
     }
 }

@@ -10,9 +10,9 @@ use pinmem::{Device, Endpoint, Event, Pieces, StagingPlan, Stream, Transfer};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
-use crate::array::{Array, check_writes, gpu_of};
+use crate::array::{Array, check_writes};
 use crate::errors::{Result, invalid};
-use crate::gpu::{Gpu, in_child, lock};
+use crate::gpu::{Gpu, StreamArg, in_child, lock};
 
 /// Work on a stream, and the arrays that it uses.
 #[pyclass(frozen)]
@@ -73,16 +73,9 @@ enum Place {
 }
 
 fn place_of(array: &Array, device: &Device) -> Result<Place> {
-    let is_pinned = |at| {
-        Ok::<_, pinmem::Error>(
-            device
-                .pointer_info(array.start().wrapping_add(at))?
-                .is_pinned(),
-        )
-    };
     Ok(match array.gpu {
         Some(_) => Place::Device,
-        None if array.bytes > 0 && is_pinned(0)? && is_pinned(array.bytes - 1)? => Place::Pinned,
+        None if array.is_pinned(device)? => Place::Pinned,
         None => Place::Pageable,
     })
 }
@@ -122,6 +115,11 @@ unsafe fn start(
     let host = |array: &Array| unsafe { array.on_host() };
     // SAFETY: as above.
     let device = |array: &Array| unsafe { array.on_device(&gpu.device) };
+    // The CPU copies within the host, so it must wait for the stream's work on pinned memory.
+    let overtakes = |ends: &[End<'_>; 2]| ends[0].place.min(ends[1].place) == Place::Pinned;
+    if copies.iter().any(overtakes) {
+        stream.synchronize()?;
+    }
     let mut staged = Vec::new();
     for [from, to] in copies {
         match (from.place, to.place) {
@@ -183,18 +181,15 @@ fn check_dtypes(a: &Array, b: &Array) -> Result<()> {
     }
 }
 
-/// The sources and then the destinations, and the GPU that they are on.
-fn import(
-    destinations: &[Bound<'_, PyAny>],
-    sources: &[Bound<'_, PyAny>],
-) -> Result<(Vec<Array>, Option<usize>)> {
+/// The sources and then the destinations.
+fn import(destinations: &[Bound<'_, PyAny>], sources: &[Bound<'_, PyAny>]) -> Result<Vec<Array>> {
     let (to, mut arrays) = (
         Array::list("destinations", destinations)?,
         Array::list("sources", sources)?,
     );
     check_writes(&to, &arrays)?;
     arrays.extend(to);
-    gpu_of(&arrays).map(|gpu| (arrays, gpu))
+    Ok(arrays)
 }
 
 #[pyfunction]
@@ -202,7 +197,7 @@ pub fn copy(
     py: Python<'_>,
     destinations: Vec<Bound<'_, PyAny>>,
     sources: Vec<Bound<'_, PyAny>>,
-    stream: usize,
+    stream: StreamArg,
 ) -> Result<Running> {
     let (count, others) = (sources.len(), destinations.len());
     if count != others {
@@ -210,9 +205,11 @@ pub fn copy(
             "there are {others} destinations but {count} sources"
         )));
     }
-    let (arrays, gpu) = import(&destinations, &sources)?;
+    let arrays = import(&destinations, &sources)?;
     Running::start(py, arrays, |running, arrays| {
-        let (gpu, mut groups) = (Gpu::open(gpu)?, BTreeMap::new());
+        // SAFETY: the Python half holds the stream.
+        let (gpu, stream) = unsafe { Gpu::for_work(arrays, stream) }?;
+        let mut groups = BTreeMap::new();
         for (from, to) in arrays.iter().zip(&arrays[count..]) {
             check_dtypes(to, from)?;
             if from.shape != to.shape {
@@ -234,15 +231,8 @@ pub fn copy(
                 destinations.arrays.push(to);
             }
         }
-        // SAFETY: `import` has checked the arrays, and the Python half holds the stream.
-        unsafe {
-            start(
-                &gpu,
-                &gpu.stream(stream)?,
-                groups.into_values().collect(),
-                running,
-            )
-        }
+        // SAFETY: `import` has checked the arrays.
+        unsafe { start(&gpu, &stream, groups.into_values().collect(), running) }
     })
 }
 
@@ -253,13 +243,13 @@ pub fn copy_blocks(
     destination_blocks: Bound<'_, PyAny>,
     sources: Vec<Bound<'_, PyAny>>,
     source_blocks: Bound<'_, PyAny>,
-    stream: usize,
+    stream: StreamArg,
 ) -> Result<Running> {
     let (read, written) = (
         numbers("source_blocks", &source_blocks)?,
         numbers("destination_blocks", &destination_blocks)?,
     );
-    let ((arrays, gpu), count) = (import(&destinations, &sources)?, sources.len());
+    let (arrays, count) = (import(&destinations, &sources)?, sources.len());
     if read.len() != written.len() {
         return Err(invalid(format!(
             "there are {} destination blocks but {} source blocks",
@@ -268,7 +258,9 @@ pub fn copy_blocks(
         )));
     }
     Running::start(py, arrays, |running, arrays| {
-        let (gpu, (from, to)) = (Gpu::open(gpu)?, arrays.split_at(count));
+        // SAFETY: the Python half holds the stream.
+        let (gpu, stream) = unsafe { Gpu::for_work(arrays, stream) }?;
+        let (from, to) = arrays.split_at(count);
         let ends = [
             blocks_of(from, read, &gpu.device)?,
             blocks_of(to, written, &gpu.device)?,
@@ -285,7 +277,7 @@ pub fn copy_blocks(
             )));
         }
         // SAFETY: as in `copy`.
-        unsafe { start(&gpu, &gpu.stream(stream)?, vec![ends], running) }
+        unsafe { start(&gpu, &stream, vec![ends], running) }
     })
 }
 

@@ -14,6 +14,7 @@ use pinmem::{Device, Stager, StagerOptions, Stream};
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 
+use crate::array::{Array, gpu_of};
 use crate::errors::Result;
 
 /// How often a long call looks for signals and reports its progress.
@@ -40,6 +41,9 @@ pub fn refuse_in_child() -> Result<()> {
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+/// A stream's handle, and its GPU if the Python half knows that.
+pub type StreamArg = (usize, Option<usize>);
 
 pub struct Gpu {
     pub device: Device,
@@ -75,15 +79,22 @@ impl Gpu {
         }
     }
 
+    /// The GPU for work on `arrays`, and the stream.
+    ///
     /// # Safety
     /// `handle` is a stream that lives for as long as the result is used.
-    pub unsafe fn stream(&self, handle: usize) -> Result<Stream> {
-        let raw = ptr::with_exposed_provenance_mut(handle);
+    pub unsafe fn for_work(
+        arrays: &[Array],
+        (handle, index): StreamArg,
+    ) -> Result<(Arc<Self>, Stream)> {
+        let gpu = Self::open(gpu_of(arrays)?.or(index))?;
         // A handle can come to stand for another GPU's stream, so it is checked each time.
         // SAFETY: the caller's promise. What is kept is used again only under the same promise, and
         // dropping it makes no use of the handle.
-        let adopted = unsafe { Stream::adopt(&self.device, raw) }?;
-        Ok(lock(&self.streams).entry(handle).or_insert(adopted).clone())
+        let adopted =
+            unsafe { Stream::adopt(&gpu.device, ptr::with_exposed_provenance_mut(handle)) }?;
+        let stream = lock(&gpu.streams).entry(handle).or_insert(adopted).clone();
+        Ok((gpu, stream))
     }
 
     /// Runs `work` on another thread. This one, which does not hold the GIL, runs Python's signal

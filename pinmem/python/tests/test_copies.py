@@ -172,3 +172,11 @@ def test_a_dimension_of_one_element_can_have_any_stride():
         gpu = OnGpu(source * 0)
         pinmem.copy(gpu, source)
         assert gpu.get().tolist() == [[0, 1, 2]]
+
+
+def test_a_copy_within_the_host_follows_the_streams_work_on_pinned_memory():
+    stream, gpu, out = Stream(), OnGpu(pattern(32 << 20)), numpy.zeros(32 << 20, "uint8")
+    host = pinned(out)
+    cu("cuMemcpyDtoHAsync_v2", host.ctypes.data, gpu.address, host.nbytes, stream.handle)
+    pinmem.copy(out, host, stream)
+    assert (out == gpu.values).all()

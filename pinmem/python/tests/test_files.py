@@ -1,12 +1,14 @@
 import json
 import logging
 import os
+import threading
+import time
 import weakref
 
 import pytest
 import safetensors.torch
 import torch
-from raw import ON_GPU, python
+from raw import ON_GPU, OnGpu, cu, python
 from tqdm import tqdm
 
 import pinmem
@@ -264,3 +266,52 @@ def test_transformers_and_pinmem_read_each_others_copy_of_a_public_model(tmp_pat
     tokens = torch.arange(100, 120)[None]
     for model in (ours, AutoModel.from_pretrained(tmp_path)):
         assert torch.equal(model(tokens).last_hidden_state, theirs(tokens).last_hidden_state)
+
+
+@pytest.mark.parametrize("work", [save_file, save_async, load_file])
+def test_files_follow_the_streams_work_on_pinned_tensors(path, work):
+    host = pinmem.torch.empty(32 << 20, dtype=torch.uint8)
+    save_file({"a": host + 1}, path, sync=False)
+    sevens = OnGpu((host + 7).numpy())
+    cu("cuMemcpyDtoHAsync_v2", host.data_ptr(), sevens.address, host.nbytes, 0)
+    if work is load_file:
+        load_file(path, into={"a": host})
+    else:
+        work({"a": host}, path, sync=False)
+    pinmem.free_caches()
+    cu("cuCtxSynchronize")
+    assert (host == (1 if work is load_file else 7)).all()
+    assert torch.equal(load_file(path)["a"], host)
+
+
+def test_a_save_lands_after_an_earlier_save_async(path):
+    save_async({"a": torch.zeros(32 << 20)}, path, progress=lambda _: time.sleep(0.2))
+    save_file({"a": torch.ones(1)}, path)
+    assert not any(
+        it.name == "pinmem-save" and not it.job.has_ended for it in threading.enumerate()
+    )
+    assert load_file(path)["a"].tolist() == [1]
+
+
+def test_signal_handlers_callbacks_and_a_lack_of_threads_neither_hang_nor_mix_saves(tmp_path):
+    ended = python(
+        """
+        import os, random, signal, sys, threading, torch, pinmem, pinmem.torch as files
+        os.chdir(sys.argv[1])
+        def save(name, **options):
+            return files.save_async({name: torch.ones(9)}, name, sync=False, **options)
+        save("callback", progress=lambda _: pinmem.free_caches()).result()
+        signal.signal(signal.SIGALRM, lambda *_: save("handler").result())
+        for _ in range(100):
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 5e-4))
+            save("loop").result()
+        threading.stack_size(1 << 46)
+        save("threadless").result()
+        threading.stack_size(0)
+        save("last").result()
+        pinmem.free_caches()
+        assert all(list(files.load_file(it)) == [it] for it in os.listdir()), os.listdir()
+    """,
+        tmp_path,
+    )
+    assert ended.returncode == 0, ended

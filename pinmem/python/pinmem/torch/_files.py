@@ -1,6 +1,5 @@
 """Loading and saving safetensors checkpoints."""
 
-import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -117,12 +116,13 @@ def save_file(
     >>> pinmem.torch.save_file(model.state_dict(), "model.safetensors.index.json", shards=8)
 
     When it returns, the checkpoint is on the disk. If it fails, is interrupted or loses power, the
-    earlier one is whole. `sync=False` ends when the page cache has the data, and gives up that promise
+    earlier one or the new one is whole. It first waits for any `save_async`. `sync=False` ends when the page cache has the data, and gives up that promise
     for a power cut. Tied weights are written under each name. `progress` is as for `load_file`.
 
     Raises `OSError` if a file cannot be written, and `ValueError` for what the format cannot hold.
     """
     target, exporter = _target(filename, shards, progress), Exporter()
+    _background.wait_for_saves()
     _native.save(_contents(exporter, tensors, metadata, sync), target, exporter.stream)
 
 
@@ -134,7 +134,7 @@ def save_async(
     shards: int | None = None,
     sync: bool = True,
     progress: Progress | None = None,
-    stream: object = None,
+    stream: torch.cuda.Stream | None = None,
 ) -> Future[None]:
     """Like `save_file`, but returns once training may go on, and saves in the background.
 
@@ -152,22 +152,27 @@ def save_async(
     target, exporter = _target(filename, shards, progress), Exporter()
     if not os.path.isdir(folder := os.path.dirname(target[0])):
         raise FileNotFoundError(f"there is no folder {folder!r} to save in")
-    with contextlib.ExitStack() as turn:
-        snapshot = turn.enter_context(_background.snapshot())
-        contents, handle = _contents(exporter, tensors, metadata, sync), exporter.stream
-        if stream is not None:
-            side: Any = stream
-            side.wait_stream(torch.cuda.current_stream(side.device))
-            handle = _streams.handle_of(side)
-        copying = snapshot.take(contents, handle)
-        held = turn.pop_all()
+    if stream is not None and not isinstance(stream, torch.cuda.Stream):
+        raise TypeError(f"stream must be a `torch.cuda.Stream`, not {stream!r}")
+    _background.wait_for_saves()
+    try:
+        snapshot = _background.spare_snapshots.pop()
+    except IndexError:
+        snapshot = _native.Snapshot()
+    contents, on = _contents(exporter, tensors, metadata, sync), exporter.stream
+    if stream is not None:
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
+        on = _streams.handle_of(stream), stream.device.index
+    copying = snapshot.take(contents, on)
 
     def finish() -> None:
-        with held:
+        try:
             copying.wait()
             snapshot.save(target)
+        finally:
+            _background.spare_snapshots[:] = [snapshot]
 
-    return _background.submit(f"saving {target[0]!r}", finish)
+    return _background.start_save(f"saving {target[0]!r}", finish)
 
 
 def _select(
@@ -207,7 +212,7 @@ def _target(
     filename: Path, shards: int | None, progress: Progress | None
 ) -> tuple[str, int | None, Progress | None]:
     # A save in the background must not follow a change of the working folder.
-    path = os.path.join(os.getcwd(), filename)
+    path = os.fspath(filename) if os.path.isabs(filename) else os.path.join(os.getcwd(), filename)
     if path.endswith(".json") != (shards is not None) or shards is not None and shards < 1:
         raise ValueError(
             "to save shards, pass `shards=N` and a name like model.safetensors.index.json"
