@@ -4,6 +4,8 @@ Arrays are anything that has DLPack: PyTorch's, NumPy's, CuPy's or JAX's. `pinme
 state dicts and checkpoints. Failures are `ValueError`, `MemoryError` or `OSError`.
 """
 
+import atexit
+
 from pinmem import _background, _native
 from pinmem._copies import copy, copy_blocks
 from pinmem._memory import empty, pin
@@ -11,6 +13,8 @@ from pinmem._native import Pin, PinnedArray
 
 __all__ = ["Pin", "PinnedArray", "copy", "copy_blocks", "empty", "free_caches", "pin"]
 __version__: str = _native.VERSION
+
+atexit.register(_native.before_exit)
 
 
 def free_caches() -> None:

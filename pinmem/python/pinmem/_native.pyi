@@ -9,6 +9,7 @@ __all__ = [
     "PinnedArray",
     "Running",
     "Snapshot",
+    "before_exit",
     "copy",
     "copy_blocks",
     "free_stagers",
@@ -81,5 +82,6 @@ def copy_blocks(
     source_blocks: object,
     stream: _Stream,
 ) -> Running: ...
+def before_exit() -> None: ...
 def free_stagers() -> None: ...
 def save(given: _Given, target: _Target, stream: _Stream) -> None: ...

@@ -36,11 +36,11 @@ def likely_to_capture() -> list[int]:
     streams = []
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     # Either may be half imported, or have no GPU.
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(AttributeError, RuntimeError):
         if torch and torch.cuda.is_initialized():
             streams.append(torch.cuda.current_stream())
             streams.append(torch.cuda.graph.default_capture_stream)
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(AttributeError, RuntimeError):
         if cupy:
             streams.append(cupy.cuda.get_current_stream())
     return list({handle_of(it) for it in streams if it is not None} - {DEFAULT})

@@ -16,6 +16,7 @@ use pyo3::prelude::*;
 
 use crate::array::{Array, gpu_of};
 use crate::errors::Result;
+use crate::interpreter;
 
 /// How often a long call looks for signals and reports its progress.
 const TICK: Duration = Duration::from_millis(50);
@@ -124,11 +125,15 @@ impl Gpu {
             (thread::Builder::new().spawn_scoped(threads, run)).map_err(PyErr::from)?;
             loop {
                 match ended.recv_timeout(TICK) {
-                    Ok(outcome) => return outcome.and_then(|()| Ok(Python::attach(report)?)),
+                    Ok(outcome) => {
+                        return outcome
+                            .and_then(|()| Ok(interpreter::run(report).unwrap_or(Ok(()))?));
+                    }
                     // The thread has panicked, which the scope passes on.
                     Err(RecvTimeoutError::Disconnected) => return Ok(()),
                     Err(RecvTimeoutError::Timeout) => {
-                        Python::attach(|py| py.check_signals().and_then(|()| report(py)))
+                        interpreter::run(|py| py.check_signals().and_then(|()| report(py)))
+                            .unwrap_or(Ok(()))
                             .inspect_err(|_| cancelled.store(true, Relaxed))?
                     }
                 }

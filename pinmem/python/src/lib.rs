@@ -6,6 +6,7 @@ mod checkpoints;
 mod copies;
 mod errors;
 mod gpu;
+mod interpreter;
 mod pinned;
 mod release;
 
@@ -17,6 +18,8 @@ mod _native {
     use crate::copies::{Running, copy, copy_blocks};
     #[pymodule_export]
     use crate::gpu::free_stagers;
+    #[pymodule_export]
+    use crate::interpreter::before_exit;
     #[pymodule_export]
     use crate::pinned::{Pin, PinnedArray};
 

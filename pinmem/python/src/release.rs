@@ -18,6 +18,7 @@ use pyo3::prelude::*;
 
 use crate::errors::Result;
 use crate::gpu::{Gpu, in_child, lock};
+use crate::interpreter;
 
 /// Unpins its memory when its last clone is dropped.
 type Memory = Arc<dyn Send + Sync>;
@@ -56,11 +57,14 @@ pub fn catch_up(py: Python<'_>, device: &Device) {
 }
 
 fn release(py: Python<'_>, device: &Device, memory: Option<Memory>) {
-    // An object can be dropped while an exception is on its way.
-    let raised = PyErr::take(py);
-    let streams =
-        (py.import("pinmem._streams")).and_then(|it| it.call_method0("likely_to_capture"));
-    let streams: Vec<usize> = streams.and_then(|it| it.extract()).unwrap_or_default();
+    let ask = |py: Python<'_>| {
+        py.import("pinmem._streams")?
+            .call_method0("likely_to_capture")?
+            .extract()
+    };
+    let Some::<Vec<usize>>(streams) = interpreter::run_in_drop(ask) else {
+        return lock(&LATER).extend(memory);
+    };
     py.detach(|| {
         let graphs = Vec::from_iter(streams.into_iter().filter_map(|it| capture_of(device, it)));
         if graphs.is_empty() {
@@ -77,9 +81,6 @@ fn release(py: Python<'_>, device: &Device, memory: Option<Memory>) {
             lock(&LATER).push(memory);
         }
     });
-    if let Some(raised) = raised {
-        raised.restore(py);
-    }
 }
 
 /// Pinned memory is portable, so any GPU that has a context may be using it.

@@ -315,3 +315,23 @@ def test_signal_handlers_callbacks_and_a_lack_of_threads_neither_hang_nor_mix_sa
         tmp_path,
     )
     assert ended.returncode == 0, ended
+
+
+def test_python_exits_quietly_while_a_daemon_thread_is_in_a_callback(path):
+    ended = python(
+        """
+        import sys, threading, time, torch, pinmem.torch as files
+        inside = threading.Event()
+        def progress(_):
+            inside.set()
+            for _ in range(100):
+                time.sleep(0.002)
+        def saves():
+            while True:
+                files.save_file({"a": torch.ones(9)}, sys.argv[1], sync=False, progress=progress)
+        threading.Thread(target=saves, daemon=True).start()
+        inside.wait()
+    """,
+        path,
+    )
+    assert (ended.returncode, ended.stderr) == (0, "")

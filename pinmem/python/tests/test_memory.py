@@ -158,3 +158,23 @@ def test_importing_needs_no_gpu_and_no_pytorch():
         CUDA_SYS_DRIVER_LIB="/no/libcuda.so",
     )
     assert ended.returncode == 0 and "/no/libcuda.so" in ended.stdout, ended
+
+
+@pytest.mark.simulator
+def test_ctrl_c_during_a_free_is_not_lost():
+    ended = python(
+        """
+        import signal, time, pinmem
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        arrays = [pinmem.empty(1, "uint8") for _ in range(3)]
+        signal.setitimer(signal.ITIMER_REAL, 0.02)
+        try:
+            del arrays
+            for _ in range(100):
+                time.sleep(0.01)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """,
+        CUDA_SIM="delay=cuCtxSynchronize:100",
+    )
+    assert (ended.stdout, ended.stderr) == ("interrupted\n", "")
