@@ -1,6 +1,8 @@
 """Pinning new arrays, and those that exist."""
 
+import functools
 import operator
+import weakref
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
@@ -55,7 +57,7 @@ def empty(
     lens = [operator.index(it) for it in lens]
     if len(lens) > MOST_DIMENSIONS or any(abs(it) >= 1 << 63 for it in lens):
         raise ValueError("the shape is too large")
-    return PinnedArray(lens, (name, *DTYPES[name]), gpu)
+    return PinnedArray(lens, (name, *DTYPES[name]), _checked(gpu))
 
 
 def pin(array: Array, *, gpu: int | None = None) -> Pin:
@@ -64,8 +66,37 @@ def pin(array: Array, *, gpu: int | None = None) -> Pin:
     >>> with pinmem.pin(dataset):
     ...     pinmem.copy(on_gpu, dataset)
 
-    It pays for an array that is copied several times. Do not resize the array meanwhile.
+    It pays for an array that is copied several times. Do not resize the array meanwhile. A tensor
+    that moves to shared memory, as it does for a spawned worker, is unpinned first.
 
     Raises `ValueError` if any of it is pinned already, and otherwise as `empty` does.
     """
-    return Pin(Exporter().one(array, "the array"), gpu)
+    pinned = Pin(Exporter().one(array, "the array"), _checked(gpu))
+    if (storage := getattr(array, "untyped_storage", None)) and not storage().is_shared():
+        _pins_of(storage()).add(pinned)
+    return pinned
+
+
+def _pins_of(storage: Any) -> "weakref.WeakSet[Pin]":
+    """The pins of a storage of PyTorch's, which are closed before it moves to shared memory.
+
+    It does so for a spawned process, and frees the memory that it had. If that stayed pinned, CUDA
+    would copy the old pages for whatever came to live at the address.
+    """
+    pins: weakref.WeakSet[Pin] = vars(storage).setdefault("_pinmem_pins", weakref.WeakSet())
+    owner = weakref.ref(storage)
+
+    def share(method: str, *args: Any, **kwargs: Any) -> Any:
+        for pin in list(pins):
+            pin.close()
+        return getattr(type(owner()), method)(owner(), *args, **kwargs)
+
+    for method in ("_share_fd_cpu_", "_share_filename_cpu_"):
+        setattr(storage, method, functools.partial(share, method))
+    return pins
+
+
+def _checked(gpu: int | None) -> int | None:
+    if gpu is not None and not 0 <= gpu < 1 << 31:
+        raise ValueError(f"there is no GPU {gpu}; they are numbered from 0")
+    return gpu

@@ -179,7 +179,7 @@ impl PinnedArray {
 }
 
 /// Keeps an array pinned and alive, from `pinmem.pin`, until it is closed or dropped.
-#[pyclass(module = "pinmem", frozen)]
+#[pyclass(module = "pinmem", frozen, weakref)]
 pub struct Pin(Mutex<Option<Guarded>>);
 
 /// Both are `Some` until it is dropped.

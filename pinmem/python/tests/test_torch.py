@@ -192,3 +192,14 @@ def test_a_tensor_that_is_dropped_in_a_capture_serves_every_replay():
         assert gpu.max() == gpu.min() == 1
     del graph
     assert any(pinmem.empty(1, "uint8") and not is_pinned(address) for _ in range(2000))
+
+
+def test_a_pinned_tensor_is_unpinned_before_it_moves_to_shared_memory():
+    tensor = torch.ones(1 << 20)
+    address = tensor.data_ptr()
+    with pinmem.pin(tensor[: 1 << 10]), pinmem.pin(tensor[1 << 19 :]):
+        assert is_pinned(address) and copy.deepcopy(tensor).min() == 1
+        tensor.share_memory_()
+        assert not is_pinned(address) and not is_pinned(address + (2 << 20))
+    with pinmem.pin(tensor):
+        assert tensor.share_memory_().min() == 1 and is_pinned(tensor.data_ptr())
