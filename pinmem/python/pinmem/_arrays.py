@@ -46,11 +46,14 @@ class Exporter:
 
     def all(self, argument: str, arrays: Any) -> list[object]:
         """The capsules of one array or of many."""
-        if hasattr(arrays, "__dlpack_device__"):
-            arrays = [arrays]
-        elif isinstance(arrays, str | bytes | bytearray | memoryview | dict):
-            raise TypeError(f"{argument} must be arrays, not a {type(arrays).__name__}")
-        return [self.one(it, argument, index) for index, it in enumerate(arrays)]
+        return [self.one(it, argument, index) for index, it in enumerate(_listed(argument, arrays))]
+
+    def written(self, argument: str, arrays: Any) -> list[object]:
+        """Like `all`, and tells autograd that the tensors change, as `copy_` does."""
+        arrays = _listed(argument, arrays)
+        if tensors := [it for it in arrays if isinstance(it, self._tensor)]:
+            self._torch.autograd.graph.increment_version(tensors)
+        return self.all(argument, arrays)
 
     def one(self, array: Any, name: str, index: int | None = None) -> object:
         try:
@@ -87,3 +90,9 @@ class Exporter:
             self._stream = _streams.current(library, gpu) if library else _streams.DEFAULT
             self._unordered = {library} if library else set()
         return UNORDERED if library in self._unordered else self._stream
+
+
+def _listed(argument: str, arrays: Any) -> list[Any]:
+    if isinstance(arrays, str | bytes | bytearray | memoryview | dict):
+        raise TypeError(f"{argument} must be arrays, not a {type(arrays).__name__}")
+    return [arrays] if hasattr(arrays, "__dlpack_device__") else list(arrays)

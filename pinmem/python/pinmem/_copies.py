@@ -27,7 +27,7 @@ def copy(
     overlap a destination, and on a stream that is capturing a graph.
     """
     exporter = Exporter(stream)
-    capsules = exporter.all("destinations", destinations), exporter.all("sources", sources)
+    capsules = exporter.written("destinations", destinations), exporter.all("sources", sources)
     return _background.finish_copy(_native.copy(*capsules, exporter.stream), non_blocking)
 
 
@@ -53,7 +53,7 @@ def copy_blocks(
     """
     exporter = Exporter(stream)
     running = _native.copy_blocks(
-        exporter.all("destinations", destinations),
+        exporter.written("destinations", destinations),
         _numbers("destination_blocks", destination_blocks),
         exporter.all("sources", sources),
         _numbers("source_blocks", source_blocks),

@@ -114,7 +114,6 @@ def test_loaded_tensors_are_freed_one_by_one(path, device):
         ({"into": {"b": torch.zeros(1)}}, "no tensor 'b'"),
         ({"into": {"a": torch.zeros(3, 2)}}, r"\[2, 3\] in the file"),
         ({"into": {"a": torch.zeros(2, 3).int()}}, "int32"),
-        ({"into": {"a": torch.zeros(3, 2).T}}, "not contiguous"),
         ({"into": {"a": torch.zeros(2, 3, device="meta")}}, "tensor 'a' cannot be used"),
         ({"slices": {"a": slice(0, 2, 2)}}, "no steps"),
         ({"slices": {"a": [slice(None)] * 3}}, "up to 2"),
@@ -335,3 +334,18 @@ def test_python_exits_quietly_while_a_daemon_thread_is_in_a_callback(path):
         path,
     )
     assert (ended.returncode, ended.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_model_in_channels_last_resumes_and_autograd_sees_the_change(path, device):
+    def model():
+        layers = torch.nn.Sequential(torch.nn.Conv2d(8, 4, 1), torch.nn.Conv2d(4, 4, 3))
+        return layers.to(device, memory_format=torch.channels_last)
+
+    saved, resumed = model(), model()
+    stale = (resumed[0].weight * resumed[0].weight).sum()
+    save_file(saved.state_dict(), path)
+    load_file(path, into=resumed.state_dict())
+    assert_same(resumed.state_dict(), saved.state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()

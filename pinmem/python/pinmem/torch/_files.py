@@ -10,7 +10,7 @@ import torch
 
 from pinmem import _background, _native, _streams
 from pinmem._arrays import Exporter
-from pinmem.torch._memory import Device, allocate, device_of, exportable
+from pinmem.torch._memory import Device, allocate, device_of, exportable, memory_of
 from pinmem.torch._moving import to
 
 Path = str | os.PathLike[str]
@@ -44,6 +44,7 @@ TO_TORCH = {theirs: getattr(torch, ours) for theirs, ours in NAMES.items() if ha
 TO_FORMAT = {ours: theirs for theirs, ours in TO_TORCH.items()}
 # PyTorch counts these in pairs along the last dimension, and the format one by one.
 PAIRED = "F4"
+HOST = torch.device("cpu")
 
 
 def load_file(
@@ -70,34 +71,34 @@ def load_file(
     """
     target, checkpoint = device_of(device), _native.Checkpoint(filename)
     entries, slices, given = checkpoint.entries(), slices or {}, into or {}
+    if not isinstance(given, Mapping) or not all(map(torch.is_tensor, given.values())):
+        raise TypeError("into must be a dict of tensors, such as `model.state_dict()`")
     if isinstance(names, str):
         raise TypeError("names must be a list of names, not one string")
     wanted = dict.fromkeys(names if names is not None else entries if into is None else into)
     absent = [name for name in [*wanted, *slices] if name not in entries]
     # A checkpoint usually has tied weights under one of their names.
-    filled = {_place(given[name]) for name in wanted if name in given and name in entries}
-    tied = {name for name in absent if name in given and _place(given[name]) in filled}
+    filled = {memory_of(given[name]) for name in wanted if name in given and name in entries}
+    tied = {name for name in absent if name in given and memory_of(given[name]) in filled}
     if missing := [name for name in absent if name not in tied]:
         raise ValueError(f"{os.fspath(filename)!r} has no tensor {missing[0]!r}")
     selected = {
         it: _select(it, *entries[it], slices.get(it, ())) for it in wanted if it not in tied
     }
+    in_place = {memory_of(given[it]): it for it in selected if it in given}
     for name in selected.keys() & given.keys():
         _check_fits(name, given[name], *selected[name][1])
     new = [name for name in selected if name not in given]
-    tensors = {**given, **dict(zip(new, allocate([selected[it][1] for it in new], target)))}
-
-    # Tied weights are filled once. The host's tensors go with a GPU's, so as to need no other.
-    by_place = {_place(tensors[name]) if name in given else name: name for name in selected}
-    by_gpu = defaultdict(list)
-    for name in by_place.values():
-        by_gpu[tensors[name].get_device()].append(name)
-    if len(by_gpu) > 1:
-        by_gpu[max(by_gpu)] += by_gpu.pop(-1, [])
-    for group in by_gpu.values():
-        exporter = Exporter()
-        capsules = [(it, selected[it][0], _export(exporter, it, tensors[it])) for it in group]
-        checkpoint.load(capsules, exporter.stream, progress)
+    tensors = dict(zip(new, allocate([selected[it][1] for it in new], target)))
+    # One that is not contiguous, as in `channels_last`, is filled by way of the host.
+    detours = [it for it in in_place.values() if not given[it].is_contiguous()]
+    by_detour = dict(zip(detours, allocate([selected[it][1] for it in detours], HOST)))
+    filled_now = {it: given[it] for it in in_place.values()} | by_detour | tensors
+    torch.autograd.graph.increment_version([given[it] for it in in_place.values()])
+    _fill(checkpoint, {k: (selected[k][0], v) for k, v in filled_now.items()}, progress)
+    for name, data in by_detour.items():
+        given[name].detach().copy_(data)
+    tensors = {**given, **tensors}
     return {name: tensors[name] for name in wanted}
 
 
@@ -175,6 +176,23 @@ def save_async(
     return _background.start_save(f"saving {target[0]!r}", finish)
 
 
+def _fill(
+    checkpoint: _native.Checkpoint,
+    wanted: dict[str, tuple[list[tuple[int, int]], torch.Tensor]],
+    progress: Progress | None,
+) -> None:
+    by_gpu = defaultdict(list)
+    for name, (_, tensor) in wanted.items():
+        by_gpu[tensor.get_device()].append(name)
+    if len(by_gpu) > 1:
+        # The host's tensors go with a GPU's, so as to need no other.
+        by_gpu[max(by_gpu)] += by_gpu.pop(-1, [])
+    for group in by_gpu.values():
+        exporter = Exporter()
+        capsules = [(it, wanted[it][0], _export(exporter, it, wanted[it][1])) for it in group]
+        checkpoint.load(capsules, exporter.stream, progress)
+
+
 def _select(
     name: str, dtype: str, shape: list[int], slices: Slices
 ) -> tuple[list[tuple[int, int]], tuple[list[int], torch.dtype]]:
@@ -198,10 +216,6 @@ def _check_fits(name: str, tensor: torch.Tensor, shape: list[int], dtype: torch.
     if (tensor.dtype, list(tensor.shape)) != (dtype, shape):
         found = f"{tensor.dtype} {list(tensor.shape)}"
         raise ValueError(f"tensor {name!r} is {dtype} {shape} in the file, but {found} in `into`")
-
-
-def _place(tensor: torch.Tensor) -> object:
-    return tensor.device, tensor.data_ptr(), tensor.nbytes
 
 
 def _export(exporter: Exporter, name: str, tensor: torch.Tensor) -> object:
@@ -237,10 +251,15 @@ def _contents(
             )
     if not all(isinstance(it, str) for pair in (metadata or {}).items() for it in pair):
         raise ValueError("the metadata must have strings as its keys and values")
-    # A save uses one GPU, so what is on others comes to the host first.
-    gpus = {it.get_device() for it in tensors.values()} - {-1}
-    others = gpus - {min(gpus, default=0)}
-    fetched = to({k: v.detach() for k, v in tensors.items() if v.get_device() in others}, "cpu")
+    # A save uses one GPU, so what is on others comes to the host first. So does what is not contiguous,
+    # for whose copies the GPU may have no room.
+    gpu = min({it.get_device() for it in tensors.values()} - {-1}, default=-1)
+    odd = {
+        k: v
+        for k, v in tensors.items()
+        if v.is_cuda and (v.get_device() != gpu or not v.is_contiguous())
+    }
+    fetched = to({name: it.detach() for name, it in odd.items()}, HOST)
     listed: list[tuple[str, str, Sequence[int], object]] = []
     for name, tensor in {**tensors, **fetched}.items():
         dtype, shape = TO_FORMAT[tensor.dtype], list(tensor.shape)

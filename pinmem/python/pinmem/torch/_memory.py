@@ -4,7 +4,7 @@ import itertools
 import math
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -91,3 +91,8 @@ def _on_buffer(buffer: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.T
 def exportable(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory in a type that DLPack has in every PyTorch, which its small floats are not."""
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
+def memory_of(tensor: torch.Tensor) -> Hashable:
+    """What tied tensors have in common. In a state dict they are separate objects."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 import pinmem
-from pinmem.torch._memory import Device, allocate, device_of, exportable
+from pinmem.torch._memory import Device, allocate, device_of, exportable, memory_of
 
 T = TypeVar("T")
 Move = Callable[[torch.Tensor], torch.Tensor]
@@ -40,7 +40,7 @@ def to(module_or_nest: T, device: Device) -> T:
         found += [it.grad for it in parameters if it.grad is not None]
     moved = _move_all(found, target)
     # Moving a module changes its parameters in place, so a nest's own are looked up beforehand.
-    keys = {id(it): _memory_of(it) for it in found if _is_plain(it)}
+    keys = {id(it): memory_of(it) for it in found if _is_plain(it)}
     parameters_made: dict[int, torch.Tensor] = {}
 
     def data_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -53,6 +53,7 @@ def to(module_or_nest: T, device: Device) -> T:
         if not isinstance(tensor, torch.nn.Parameter):
             return data_of(tensor)
         made = torch.nn.Parameter(data_of(tensor), tensor.requires_grad)
+        vars(made).update(vars(tensor))
         return parameters_made.setdefault(id(tensor), made)
 
     for module in modules:
@@ -69,7 +70,7 @@ def _move_all(
     by_device: dict[torch.device, dict[Hashable, torch.Tensor]] = defaultdict(dict)
     for tensor in tensors:
         if {tensor.device.type, target.type} == {"cpu", "cuda"} and _is_plain(tensor):
-            by_device[tensor.device][_memory_of(tensor)] = tensor
+            by_device[tensor.device][memory_of(tensor)] = tensor
     moved = {}
     for sources in by_device.values():
         flat = [_in_memory_order(it) for it in sources.values()]
@@ -81,11 +82,6 @@ def _move_all(
                 data.as_strided(source.shape, source.stride()).detach() if is_permuted else data
             )
     return moved
-
-
-def _memory_of(tensor: torch.Tensor) -> Hashable:
-    """What tied tensors have in common. In a state dict they are separate objects."""
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
