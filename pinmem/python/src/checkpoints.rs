@@ -2,12 +2,14 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::mem;
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Mutex;
+use std::{mem, slice};
 
-use pinmem::safetensors::{self, Dtype, Loader, Saver};
+use pinmem::safetensors::{self, Dtype, Entry, Loader, Saver};
 use pinmem::{Device, Stream};
+use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
 use serde::Deserialize;
 use serde::de::value::{self, StrDeserializer};
@@ -16,6 +18,9 @@ use crate::array::{Array, check_writes, wait_for_pinned};
 use crate::copies::Running;
 use crate::errors::{Result, invalid};
 use crate::gpu::{Gpu, StreamArg, lock, refuse_in_child};
+
+/// Ctrl-C is seen between two reads, so each takes well under a second from a slow disk.
+const LONGEST_READ: usize = 32 << 20;
 
 /// An open safetensors file, index or folder.
 #[pyclass(frozen)]
@@ -37,6 +42,42 @@ impl Checkpoint {
         entries
             .map(|(name, it)| (&**name, (it.dtype().to_string(), it.shape())))
             .collect()
+    }
+
+    /// Fills host memory with a whole tensor by plain reads, which need no GPU.
+    fn read(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        capsule: Bound<'_, PyAny>,
+        progress: Option<Bound<'_, PyAny>>,
+    ) -> Result<()> {
+        let array = [Array::new(format!("tensor {name:?}"), &capsule)?];
+        check_writes(&array, &[])?;
+        let fits = |it: &&Entry| (it.bytes(), None) == (array[0].bytes, array[0].gpu);
+        let entry = self.0.entries().get(name).filter(fits);
+        let entry =
+            entry.ok_or_else(|| invalid(format!("tensor {name:?} does not fit its array")))?;
+        for done in (0..entry.bytes()).step_by(LONGEST_READ) {
+            let len = LONGEST_READ.min(entry.bytes() - done);
+            // SAFETY: the range lies in the array, which is writable host memory, and is held.
+            let part = unsafe { slice::from_raw_parts_mut(array[0].start().add(done), len) };
+            let read = py.detach(|| {
+                entry
+                    .file()
+                    .read_exact_at(part, entry.offset() + done as u64)
+            });
+            read.map_err(|why| {
+                PyOSError::new_err(format!("cannot read {:?}: {why}", entry.path()))
+            })?;
+            py.check_signals()?;
+            progress.as_ref().map(|it| it.call1((len,))).transpose()?;
+        }
+        Ok(())
+    }
+
+    fn check_unchanged(&self, py: Python<'_>) -> Result<()> {
+        Ok(py.detach(|| self.0.check_unchanged())?)
     }
 
     fn load(

@@ -176,6 +176,12 @@ fn current_index() -> Option<usize> {
     Some(ordinal as usize)
 }
 
+/// Whether the process has started CUDA, as far as this module and this thread can tell.
+#[pyfunction]
+pub fn has_context(py: Python<'_>) -> bool {
+    !in_child() && py.detach(|| !lock(&GPUS).is_empty() || current_index().is_some())
+}
+
 /// Frees the rings and threads of the stagers that are not in use.
 #[pyfunction]
 pub fn free_stagers(py: Python<'_>) {

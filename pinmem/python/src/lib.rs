@@ -17,7 +17,7 @@ mod _native {
     #[pymodule_export]
     use crate::copies::{Running, copy, copy_blocks};
     #[pymodule_export]
-    use crate::gpu::free_stagers;
+    use crate::gpu::{free_stagers, has_context};
     #[pymodule_export]
     use crate::interpreter::before_exit;
     #[pymodule_export]

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 import pinmem
 from pinmem.torch import load_file, save_async, save_file
-from pinmem.torch._files import TO_FORMAT
+from pinmem.torch._format import TO_FORMAT
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -159,7 +159,7 @@ def test_progress_adds_up_to_the_tensors_bytes(tmp_path):
 
 
 @pytest.mark.simulator
-@pytest.mark.parametrize("work", ["save", "load"])
+@pytest.mark.parametrize("work", ["save", "load", "load without CUDA"])
 def test_ctrl_c_ends_the_work_early_and_the_next_call_works(path, work):
     # The file is sparse and the tensor untouched, so only what is moved takes room.
     size = 8 << 30
@@ -173,14 +173,16 @@ def test_ctrl_c_ends_the_work_early_and_the_next_call_works(path, work):
         import os, signal, sys, torch, pinmem.torch as files
         work, path, size = sys.argv[1:]
         tensors = {"a": torch.empty(int(size), dtype=torch.uint8)}
-        last_byte = lambda: int(files.load_file(path, slices={"a": slice(-1, None)})["a"])
-        last_byte()
+        if work != "load without CUDA":
+            files.empty(1)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         signal.setitimer(signal.ITIMER_REAL, 0.05)
         try:
             files.save_file(tensors, path) if work == "save" else files.load_file(path, into=tensors)
         except KeyboardInterrupt:
-            print(int(tensors["a"][-1]), last_byte(), os.listdir(os.path.dirname(path)))
+            files.empty(1)
+            last_byte = files.load_file(path, slices={"a": slice(-1, None)})["a"]
+            print(int(tensors["a"][-1]), int(last_byte), os.listdir(os.path.dirname(path)))
     """,
         work,
         path,
@@ -349,3 +351,31 @@ def test_a_model_in_channels_last_resumes_and_autograd_sees_the_change(path, dev
     assert_same(resumed.state_dict(), saved.state_dict())
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         stale.backward()
+
+
+def test_a_load_to_the_host_needs_no_gpu_and_works_in_a_forked_worker(path):
+    save_file(every_kind("cpu"), path)
+    program = """
+        import os, sys, torch, safetensors.torch, pinmem.torch as files
+        if sys.argv[2] == "forked" and files.empty(1).numel() and os.fork():
+            sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+        expected, reports = safetensors.torch.load_file(sys.argv[1]), []
+        slices = {name: (slice(1, None), slice(1)) for name in expected if "float" in name}
+        found = files.load_file(sys.argv[1], slices=slices, progress=reports.append)
+        for name, tensor in expected.items():
+            view = lambda it: it.view(torch.uint8) if it.itemsize == 1 else it
+            assert view(found[name]).tolist() == view(tensor)[slices.get(name, ())].tolist(), name
+        assert sum(reports) == sum(it.nbytes for it in found.values())
+    """
+    for ended in (
+        python(program, path, "alone", CUDA_SYS_DRIVER_LIB="/none"),
+        python(program, path, "forked"),
+    ):
+        assert ended.returncode == 0, ended
+
+
+def test_slices_of_paired_small_floats_count_as_pytorch_does(path):
+    pairs = torch.arange(12, dtype=torch.uint8).reshape(3, 4)
+    save_file({"a": pairs.view(torch.float4_e2m1fn_x2)}, path)
+    found = load_file(path, slices={"a": (slice(1, 3), slice(1, 3))})["a"]
+    assert torch.equal(found.view(torch.uint8), pairs[1:3, 1:3])
