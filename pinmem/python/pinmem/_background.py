@@ -1,10 +1,13 @@
 """The threads that finish work after its call has returned. Python waits for them at exit.
 
 A signal handler may save a checkpoint while the code that it interrupted is doing so, and Ctrl-C can
-land anywhere. So saves share no lock: each owns its snapshot, and finds the others among the threads.
+land anywhere. So saves share no lock and each owns its snapshot. Starting a `threading.Thread` takes
+locks too, so their threads are `_thread`'s.
 """
 
+import _thread
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +19,9 @@ from pinmem import _native
 _waiters = ThreadPoolExecutor(8, "pinmem")
 # The snapshots that no save is using.
 spare_snapshots: list[_native.Snapshot] = []
+_saves: set["_Job"] = set()
+_this_thread = threading.local()
+_is_exiting = False
 
 
 class _Job:
@@ -39,12 +45,6 @@ class _Job:
             self.future.set_result(None)
 
 
-class _Saver(threading.Thread):
-    def __init__(self, job: _Job) -> None:
-        super().__init__(target=job.run, name="pinmem-save", daemon=False)
-        self.job = job
-
-
 def finish_copy(running: _native.Running, in_background: bool) -> Future[None]:
     job = _Job("a copy", running.wait)
     if in_background:
@@ -61,20 +61,40 @@ def finish_copy(running: _native.Running, in_background: bool) -> Future[None]:
 
 def start_save(what: str, work: Callable[[], None]) -> Future[None]:
     job = _Job(what, work)
-    # Once the main thread has ended, Python may not wait for a new one.
-    if threading.main_thread().is_alive():
-        try:
-            _Saver(job).start()
+
+    def run() -> None:
+        # The caller may be interrupted before it has listed the job.
+        _saves.add(job)
+        _this_thread.saves = True
+        job.run()
+        _saves.discard(job)
+
+    try:
+        if not _is_exiting:
+            _thread.start_new_thread(run, ())
+            _saves.add(job)
             return job.future
-        except RuntimeError:
-            pass  # It can start no more threads.
+    except RuntimeError:
+        pass  # Python can start no more threads.
     job.run()
     return job.future
 
 
 def wait_for_saves() -> None:
     """Waits for the saves in the background so far, unless one of their callbacks is asking."""
-    if not isinstance(threading.current_thread(), _Saver):
-        for thread in threading.enumerate():
-            while isinstance(thread, _Saver) and not thread.job.has_ended:
+    if not hasattr(_this_thread, "saves"):
+        for job in _saves.copy():
+            while not job.has_ended:
                 time.sleep(0.001)
+            _saves.discard(job)
+
+
+def _at_exit() -> None:
+    global _is_exiting
+    _is_exiting = True
+    wait_for_saves()
+
+
+os.register_at_fork(after_in_child=_saves.clear)
+# As `concurrent.futures` does. `atexit` would miss the processes that `multiprocessing` forks.
+threading._register_atexit(_at_exit)  # type: ignore[attr-defined]

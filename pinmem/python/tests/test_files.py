@@ -1,7 +1,6 @@
 import json
 import logging
 import os
-import threading
 import time
 import weakref
 
@@ -286,11 +285,12 @@ def test_files_follow_the_streams_work_on_pinned_tensors(path, work):
 
 
 def test_a_save_lands_after_an_earlier_save_async(path):
-    save_async({"a": torch.zeros(32 << 20)}, path, progress=lambda _: time.sleep(0.2))
-    save_file({"a": torch.ones(1)}, path)
-    assert not any(
-        it.name == "pinmem-save" and not it.job.has_ended for it in threading.enumerate()
+    reports = []
+    saving = save_async(
+        {"a": torch.zeros(9)}, path, progress=lambda _: reports.append(time.sleep(0.2))
     )
+    save_file({"a": torch.ones(1)}, path)
+    assert reports and saving.result() is None
     assert load_file(path)["a"].tolist() == [1]
 
 
@@ -319,18 +319,21 @@ def test_signal_handlers_callbacks_and_a_lack_of_threads_neither_hang_nor_mix_sa
 
 
 def test_python_exits_quietly_while_a_daemon_thread_is_in_a_callback(path):
+    # PyTorch itself can crash when a daemon thread is ended, so this does without it.
+    save_file({"a": torch.ones(9)}, path)
     ended = python(
         """
-        import sys, threading, time, torch, pinmem.torch as files
+        import sys, threading, time, numpy, pinmem
         inside = threading.Event()
         def progress(_):
             inside.set()
             for _ in range(100):
                 time.sleep(0.002)
-        def saves():
+        def loads():
             while True:
-                files.save_file({"a": torch.ones(9)}, sys.argv[1], sync=False, progress=progress)
-        threading.Thread(target=saves, daemon=True).start()
+                wanted = [("a", [], numpy.zeros(9, "float32").__dlpack__())]
+                pinmem._native.Checkpoint(sys.argv[1]).load(wanted, (1, None), progress)
+        threading.Thread(target=loads, daemon=True).start()
         inside.wait()
     """,
         path,
