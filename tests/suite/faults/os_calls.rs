@@ -149,7 +149,7 @@ fn each_failure_gives_an_error_or_has_a_fallback() {
         let mut failed = Vec::new();
         for (name, workload) in [ALL, &[("large_allocation", large_allocation)]].concat() {
             let rig = Rig::simulated("");
-            if ["batches", "staged_shapes"].contains(&name) {
+            if ["batches", "bounces", "staged_shapes"].contains(&name) {
                 // The context keeps the copy kernel's tables, so they are made before leaks count.
                 workload(&Bench::new(&rig, &Releaser::new())).unwrap();
             }
