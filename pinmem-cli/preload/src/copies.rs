@@ -14,8 +14,9 @@ use crate::contexts::Context;
 use crate::ledger::{Direction, Kind, LARGE_COPY};
 use crate::session::{Session, as_guest, ok};
 
-/// One thread does just what the driver does, and gains only on copies longer than this.
-const LARGE_COPY_ON_ONE_THREAD: usize = 4 << 20;
+/// One thread does just what the driver does, and gains only on uploads longer than this. Its
+/// downloads ran at 0.8 to 1.0 times the driver's speed on H100 and H200 hosts.
+const LARGE_UPLOAD_ON_ONE_THREAD: usize = 4 << 20;
 
 /// A shorter download, staged again and again, was no faster than the driver's on an H100 host.
 const LARGE_DOWNLOAD: usize = 2 << 20;
@@ -121,10 +122,13 @@ unsafe fn stage(
 ) -> Option<Direction> {
     let (driver, bytes) = (session.driver, copy.bytes);
     let route = route(driver, copy).filter(|route| !route.is_pinned)?;
-    (matches!(route.direction, Direction::Upload) || bytes >= LARGE_DOWNLOAD).then_some(())?;
     let context = as_guest(|| Context::current(session))?;
     let threads = session.threads();
-    (threads > 1 || bytes > LARGE_COPY_ON_ONE_THREAD).then_some(())?;
+    let gains = match route.direction {
+        Direction::Upload => threads > 1 || bytes > LARGE_UPLOAD_ON_ONE_THREAD,
+        Direction::Download => threads > 1 && bytes >= LARGE_DOWNLOAD,
+    };
+    gains.then_some(())?;
     is_whole(driver, &route, bytes)?;
     // SAFETY: the program vouches for the stream.
     unsafe { runs_now(driver, copy.stream) }?;
