@@ -69,9 +69,21 @@ impl FileMapping {
 #[cfg(target_os = "linux")]
 impl Drop for FileMapping {
     fn drop(&mut self) {
-        let start = std::ptr::with_exposed_provenance_mut(self.address);
-        // SAFETY: we mapped it, and nothing refers to it.
-        let _ = unsafe { rustix::mm::munmap(start, self.bytes) };
+        let Self { address, bytes } = *self;
+        // SAFETY: we mapped it, nothing refers to it, and only one of the two calls below runs.
+        let unmap = move || {
+            _ = unsafe { rustix::mm::munmap(std::ptr::with_exposed_provenance_mut(address), bytes) }
+        };
+        // Unmapping takes one thread 1.5 to 30 ms for each GiB that was read from, by the size of the
+        // page cache's pages. That can be longer than all threads took to copy.
+        let spawn = || {
+            std::thread::Builder::new()
+                .name("pinmem-unmap".into())
+                .spawn(unmap)
+        };
+        if bytes < 256 << 20 || super::signals::blocked_in(spawn).is_err() {
+            unmap();
+        }
     }
 }
 
@@ -87,5 +99,28 @@ impl FileMapping {
 
     pub fn read(&self, _: &File, _: impl Iterator<Item = (u64, usize)>, _: &mut [u8]) -> usize {
         match *self {}
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use super::*;
+
+    #[test]
+    fn a_mapping_goes_whatever_its_size() {
+        for bytes in [1 << 20, 1 << 30] {
+            let file = tempfile::NamedTempFile::new().unwrap();
+            file.as_file().set_len(bytes).unwrap();
+            let maps = || std::fs::read_to_string("/proc/self/maps").unwrap();
+            let is_mapped = || maps().contains(file.path().file_name().unwrap().to_str().unwrap());
+            let (mapping, start) = (FileMapping::new(file.as_file()), Instant::now());
+            assert!(is_mapped());
+            drop(mapping);
+            while is_mapped() {
+                assert!(start.elapsed() < Duration::from_secs(60));
+            }
+        }
     }
 }
