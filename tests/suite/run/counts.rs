@@ -12,6 +12,9 @@ use crate::support::{output, pattern, subprocess};
 
 #[test]
 fn each_kind_of_call_is_counted_once_and_observing_takes_none_over() {
+    if !super::stages_downloads() {
+        return;
+    }
     let Some(program) = subprocess() else {
         return make_each_kind_of_call();
     };

@@ -41,13 +41,18 @@ fn on_one_core() {
 
 #[test]
 fn whichever_call_of_ours_fails_the_copy_is_done() {
+    if !super::stages_downloads() {
+        return;
+    }
     if let Some(program) = subprocess() {
         let ran = run(&[], &simulated(program, "polls=0"));
         return assert!(ran.count("/staged_bytes") < ran.count("/pageable_copy_bytes"));
     }
-    on_one_core();
     let (data, form) = (pattern(LARGE, 1), Form::default());
-    for is_upload in [true, false] {
+    for is_upload in [false, true] {
+        if is_upload {
+            on_one_core();
+        }
         at_each_call(false, |client, fail| {
             let (pinned, mut back) = (client.pinned(LARGE, 4), vec![0; LARGE]);
             if is_upload {

@@ -43,6 +43,15 @@ fn simulated(mut program: Command, settings: &str) -> Command {
     program
 }
 
+/// On one core `run` leaves downloads to the driver.
+fn stages_downloads() -> bool {
+    let has_two = std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
+    if !has_two {
+        crate::support::skip("two-cores", "one core stages no download");
+    }
+    has_two
+}
+
 struct Ran {
     stdout: String,
     /// Standard error, on one line.

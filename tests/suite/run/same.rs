@@ -65,6 +65,9 @@ fn same_both_ways(mut program: Command) -> Ran {
 
 #[test]
 fn random_programs_see_the_same() {
+    if !super::stages_downloads() {
+        return;
+    }
     let Some(program) = subprocess() else {
         return (0..4).for_each(|seed| Program::new(seed).run(60));
     };
