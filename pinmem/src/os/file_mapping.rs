@@ -70,9 +70,10 @@ impl FileMapping {
 impl Drop for FileMapping {
     fn drop(&mut self) {
         let Self { address, bytes } = *self;
-        // SAFETY: we mapped it, nothing refers to it, and only one of the two calls below runs.
         let unmap = move || {
-            _ = unsafe { rustix::mm::munmap(std::ptr::with_exposed_provenance_mut(address), bytes) }
+            let start = std::ptr::with_exposed_provenance_mut(address);
+            // SAFETY: we mapped it, nothing refers to it, and only one of the two calls below runs.
+            let _ = unsafe { rustix::mm::munmap(start, bytes) };
         };
         // Unmapping takes one thread 1.5 to 30 ms for each GiB that was read from, by the size of the
         // page cache's pages. That can be longer than all threads took to copy.
