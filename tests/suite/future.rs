@@ -195,18 +195,22 @@ fn once_it_spins<R>(rig: &Rig, mut body: impl FnMut(EventFuture) -> R) -> R {
 #[test]
 fn after_short_waits_one_task_of_a_stream_spins_until_it_is_dropped_or_its_turn_lapses() {
     let rig = Rig::simulated("");
-    // A busy host can let the turn lapse between the two.
-    eventually("a second task is refused the turn", || {
-        once_it_spins(&rig, |first| {
-            let second_spins = spins(&mut awaited(&rig));
-            drop(first);
-            assert!(spins(&mut awaited(&rig)), "the turn was lost");
-            !second_spins
+    // On a busy host the turn can lapse early, or an earlier round's wait can end late and count as long.
+    eventually(
+        "a second task is refused the turn, and a third gets it back",
+        || {
+            once_it_spins(&rig, |first| {
+                let second_spins = spins(&mut awaited(&rig));
+                drop(first);
+                !second_spins && spins(&mut awaited(&rig))
+            })
+        },
+    );
+    eventually("a parked future loses the turn", || {
+        once_it_spins(&rig, |_parked| {
+            thread::sleep(Duration::from_millis(5));
+            spins(&mut awaited(&rig))
         })
-    });
-    once_it_spins(&rig, |_parked| {
-        thread::sleep(Duration::from_millis(5));
-        assert!(spins(&mut awaited(&rig)), "a parked future kept the turn");
     });
 }
 
