@@ -4,6 +4,8 @@
 //! two processes take turns on a GPU instead of sharing it.
 #![allow(unsafe_code)]
 
+mod statistics;
+
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
@@ -12,6 +14,7 @@ use std::{ptr, thread};
 use anyhow::{Context, Result, ensure};
 use libloading::Library;
 use pinmem::{Device, DeviceBuffer, Pieces, PinnedBuffer, Stream};
+use statistics::median;
 
 const PIECE: usize = 16 << 10;
 const PIECES: usize = 16 << 10;
@@ -88,11 +91,6 @@ impl Products {
             .elapsed_since(&start)?
             .as_secs_f64())
     }
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }
 
 fn main() -> Result<()> {

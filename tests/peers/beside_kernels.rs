@@ -5,6 +5,7 @@
 //! among the parts `methods`, `engines` and `priorities`.
 #![allow(unsafe_code)]
 
+mod statistics;
 #[path = "../../pinmem/examples/support/mod.rs"]
 mod support;
 
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use pinmem::{BoxError, Device, DeviceBuffer, Pieces, PinnedBuffer, Priority, Stream};
+use statistics::median;
 use support::{Kernel, param};
 
 const PIECES: [usize; 5] = [2 << 10, 4 << 10, 8 << 10, 16 << 10, 32 << 10];
@@ -198,11 +200,6 @@ fn run(
     Ok(())
 }
 
-fn median(mut times: Vec<Duration>) -> Duration {
-    times.sort();
-    times[times.len() / 2]
-}
-
 /// How long one block takes to come back beside a kernel of about 5 ms.
 fn priorities(device: &Device, swapper: &mut Swapper) -> Result<(), BoxError> {
     let long = Kernels::new(device, 50 * KERNEL_BYTES)?;
@@ -218,9 +215,10 @@ fn priorities(device: &Device, swapper: &mut Swapper) -> Result<(), BoxError> {
                 thread::sleep(Duration::from_micros(100));
                 let time = swapper.swap(1, 8 << 10, method)?;
                 long.stream.synchronize()?;
-                Ok(time)
+                Ok(time.as_secs_f64())
             };
-            let time = median((0..9).map(restore).collect::<Result<_, BoxError>>()?);
+            let seconds = median((0..9).map(restore).collect::<Result<_, BoxError>>()?);
+            let time = Duration::from_secs_f64(seconds);
             let waves = grid / ONE_WAVE;
             println!(
                 "one block beside a long kernel of {waves} waves, {priority:?}, {method:?}: {time:.1?}"
@@ -254,8 +252,9 @@ fn main() -> Result<(), BoxError> {
             // The first swapper uploads, and the last downloads.
             let [up, down] = [0, 3].map(|number| {
                 let times = (0..9).map(|_| swappers[number].swap(64, piece, method));
-                let time = median(times.collect::<pinmem::Result<_>>()?);
-                Ok::<_, pinmem::Error>((64 * LAYERS * piece) as f64 / time.as_secs_f64() / 1e9)
+                let seconds = times.map(|time| Ok(time?.as_secs_f64()));
+                let seconds = median(seconds.collect::<pinmem::Result<_>>()?);
+                Ok::<_, pinmem::Error>((64 * LAYERS * piece) as f64 / seconds / 1e9)
             });
             println!(
                 "        64 blocks on an idle GPU: {:.1} GB/s up, {:.1} down",

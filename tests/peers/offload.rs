@@ -2,6 +2,8 @@
 //! a cache go to a file in `TMPDIR` and back, beside the same by hand.
 #![allow(unsafe_code)]
 
+mod statistics;
+
 use std::os::unix::fs::FileExt;
 use std::time::Instant;
 
@@ -10,6 +12,7 @@ use pinmem::safetensors::{Dtype, Saver, Snapshot};
 use pinmem::{
     Device, DeviceBuffer, Event, FileRange, Pieces, PinnedBuffer, Stager, StagingPlan, Stream,
 };
+use statistics::median;
 
 const ROUNDS: usize = 9;
 
@@ -20,11 +23,6 @@ const STEP_MS: f64 = 105.0;
 
 const BLOCK: usize = 8 << 10;
 const BLOCKS: usize = 10_240;
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
 
 /// Stands in for a training step: fills device memory this many times, which the GPU does by a
 /// kernel, as fast as its memory allows.
